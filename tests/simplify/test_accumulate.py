@@ -35,7 +35,7 @@ def arrays_of_zeros(fn, x=X):
         lambda x, ids: x - scattered(x, ids) - scattered(x, ids + 1),
         lambda x, ids: x + placed(x, ids[2]),
         lambda x, ids: x - placed(x, ids[3]) + placed(x, ids[3] - 60),
-        lambda x, ids: jax.grad(lambda x: (x**2).sum() + x[ids].sum())(x),
+        lambda x, ids: jax.grad(lambda x: jnp.einsum("ij,ij->", x, X) + x[ids].sum())(x),
         lambda x, ids: lax.fori_loop(0, 3, lambda i, x: x + scattered(x, ids + i), x),
     ],
 )

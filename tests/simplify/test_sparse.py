@@ -113,7 +113,7 @@ LOSSES = {
     "fill": lambda t, ids: jnp.sin(t.at[ids].get(mode="fill", fill_value=1)).sum(),
     "unsigned": lambda t, ids: indexed(t, ids.astype(jnp.uint8)),
     "bags": lambda t, ids: jnp.sin((t[ids] * (ids != 0)[..., None]).mean(1)).sum(),
-    "several": lambda t, ids: indexed(t, ids) * indexed(t, ids[0] + 4) + t[ids[1]].sum(),
+    "several": lambda t, ids: indexed(t, ids) * indexed(t, ids[0] + 4) + (t[ids[1]] ** 2).sum(),
     "one id": lambda t, ids: indexed(t, ids[0, 0]) * indexed(t, ids[2, 1]) + indexed(t, ids),
     "some columns": lambda t, ids: jnp.sin(t[ids, 1:3]).sum(),
     "elements": lambda t, ids: jnp.sin(t[ids, ids % 4]).sum(),
@@ -126,6 +126,10 @@ LOSSES = {
 def test_ways_to_look_up(loss, optimizer):
     optimizer, tables = SPARSE_OPTIMIZERS[optimizer]
     assert_by_rows(*trained(optimizer, table(4), LOSSES[loss]), tables)
+
+
+def test_weakly_typed_table():
+    assert_by_rows(*trained(optax.adagrad(0.1), jnp.full((ROWS, 4), 0.1)), 2)
 
 
 def test_flax_embed():
@@ -233,7 +237,7 @@ def test_obstacle_inside_a_loop_is_reported():
 
 
 def test_many_ids_stay_dense_unless_required():
-    program, leaves = traced(training(optax.sgd(0.1)), (table(4, rows=10), optax.sgd(0.1).init(0)), IDS)
+    program, _ = traced(training(optax.sgd(0.1)), (table(4, rows=10), optax.sgd(0.1).init(0)), IDS)
     same, (update,) = update_by_rows(program)
     assert same is program and update.table is program.inputs[0]
     assert "9 ids for 10 rows" in update.obstacle
@@ -290,6 +294,19 @@ def test_lazy_tables_move_only_the_rows_looked_up(optimizer, repeat):
     for old, dense, got in zip(leaves[:-1], run(program, *leaves), run(lazy, *leaves)):
         expected = jnp.where(touched, dense, old) if old.ndim else dense
         np.testing.assert_allclose(np.float32(got), np.float32(expected), rtol=1e-5, atol=1e-6)
+
+
+def test_known_successors_decide_which_result_is_lazy():
+    def step(first, second, ids):
+        grads = jax.grad(indexed)(first, ids)
+        return second / 2 - grads, first / 2 - grads
+
+    program, leaves = traced(step, table(4), table(4) + 1, IDS)
+    pairs = dict(zip(program.inputs, program.outputs))
+    lazy, report = update_by_rows(program, lazy=frozenset(pairs), successors=pairs)
+    assert_by_rows(lazy, report, 2)
+    for old, new in zip(leaves, run(lazy, *leaves)):
+        np.testing.assert_array_equal(new[10:20], old[10:20])
 
 
 def steps_to_compile():

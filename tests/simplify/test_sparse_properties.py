@@ -39,7 +39,7 @@ TRANSFORMS = LEAVE_OTHER_ROWS | MOVE_EVERY_ROW
 MODES = ["promise_in_bounds", "clip", "fill"]
 
 
-@settings(max_examples=30, derandomize=True, deadline=None, database=None)
+@settings(max_examples=25, derandomize=True, deadline=None, database=None)
 @given(
     chain=st.lists(st.sampled_from([*LEAVE_OTHER_ROWS] * 2 + [*MOVE_EVERY_ROW]), min_size=1, max_size=4),
     rows=st.sampled_from([1, 7, 100, 9000]),

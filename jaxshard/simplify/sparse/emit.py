@@ -86,16 +86,16 @@ class Emitter:
 
     def _reduce(self, op: Op) -> Value:
         (operand,) = op.inputs
-        fact = self.analysis.facts[operand]
-        rows = self._merge(fact.lookups)
+        fill, rows = self.analysis.fill(operand), self._merge(self.analysis.facts[operand].lookups)
+        assert fill is not None
 
         def reduce(ids: jax.Array, values: jax.Array) -> Any:
             used = ids < operand.shape[0]
             mask = lax.broadcast_in_dim(used, values.shape, (0,))
             if op.name == "reduce_sum":
-                return op.apply(jnp.where(mask, values, fact.fill), **op.params)
+                return op.apply(jnp.where(mask, values, fill), **op.params)
             # A repeated row changes no extreme, so it can stand in if no row is untouched.
-            spare = jnp.where(used.sum() < operand.shape[0], fact.fill, values[jnp.argmax(used)])[None]
+            spare = jnp.where(used.sum() < operand.shape[0], fill, values[jnp.argmax(used)])[None]
             return op.apply(jnp.concatenate([jnp.where(mask, values, spare), spare]), **op.params)
 
         return self._call(op.source, reduce, rows.ids, self._rows_of(operand, rows))

@@ -42,7 +42,9 @@ def ancestors(result: Value, analysis: Analysis) -> Iterator[tuple[Value, int]]:
             continue
         if is_rowwise(op):
             operands = row_operands(op)
+        elif value in analysis.facts:
+            operands = [v for v in op.inputs if v.shape == value.shape or v in analysis.facts]
         else:
-            operands = [v for v in op.inputs if v.shape == value.shape] if value in analysis.facts else []
+            continue
         queue.extend((operand, distance + 1) for operand in operands if operand not in seen)
         seen.update(operands)

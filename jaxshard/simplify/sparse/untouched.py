@@ -15,6 +15,9 @@ from jaxshard.simplify.sparse.rowwise import REDUCTIONS, fill_of, is_rowwise, is
 # An id costs several passes over its row, and often a trip between devices.
 ROWS_PER_ID = 4
 
+# A gradient is followed through these, whatever its shape, to say which table it leaves dense.
+_MOVES = {"reshape", "transpose", "slice", "split", "concatenate", "pad"}
+
 Lookups = tuple[Lookup, ...]
 Obstacle = tuple[Op, str]  # an operation, and what it does that needs all rows
 
@@ -53,7 +56,9 @@ class Analysis:
             return
         for operand in filter(self.facts.__contains__, op.inputs):
             whole = Untouched((), obstacle=self._obstacle(op, "needs the whole table"))
-            self.facts.update({result: whole for result in op.outputs if result.shape == operand.shape})
+            for result in op.outputs:
+                if result.shape == operand.shape or (op.name in _MOVES and result.ndim):
+                    self.facts[result] = whole
 
     def root(self, value: Value) -> Value:
         """The table of which `value` is an update by rows, or else `value`."""
