@@ -115,7 +115,7 @@ LOSSES = {
     "bags": lambda t, ids: jnp.sin((t[ids] * (ids != 0)[..., None]).mean(1)).sum(),
     "several": lambda t, ids: indexed(t, ids) * indexed(t, ids[0] + 4) + (t[ids[1]] ** 2).sum(),
     "one id": lambda t, ids: indexed(t, ids[0, 0]) * indexed(t, ids[2, 1]) + indexed(t, ids),
-    "some columns": lambda t, ids: jnp.sin(t[ids, 1:3]).sum(),
+    "some columns": lambda t, ids: jnp.sin(t[ids, 1:3]).sum() * indexed(t, ids),
     "elements": lambda t, ids: jnp.sin(t[ids, ids % 4]).sum(),
     "vmap": lambda t, ids: jax.vmap(indexed, (None, 0))(t, ids[:, 0]).sum(),
 }

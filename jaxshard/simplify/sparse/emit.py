@@ -65,17 +65,26 @@ class Emitter:
         if change is None:
             rows = self._merge(lookups)
             return self._call(op.source, write_rows, base, rows.ids, self._rows_of(op.outputs[0], rows))
-        signed = lax.neg if op.name == "sub" else lambda x: x
         # A narrow table would round away, one by one, the duplicates whose sum it can hold.
         terms = linear_terms(change, self.analysis, self._call) if base.dtype.itemsize >= 4 else None
-        if terms is None:
+        if terms is not None and len(terms) == 1:
+            ((lookup, updates),) = terms.items()
+            return self._call(op.source, lookup.add_to, base, lookup.indices, self._signed(op, updates))
+        if terms is not None and all(lookup.adds_whole_rows for lookup in terms):
+            # One scatter, since the first of several need not wait for every read of the old table.
+            listed = lambda *xs: jnp.concatenate([x.reshape(-1, *base.shape[1:]) for x in xs])
+            ids, added = self._ids(tuple(terms)), self._call(op.source, listed, *terms.values())
+        else:
             rows = self._merge(lookups)
-            added = self._call(op.source, signed, self._rows_of(change, rows))
-            return self._call(op.source, add_rows, base, rows.ids, added)
-        for lookup, updates in terms.items():
-            added = self._call(op.source, signed, updates)
-            base = self._call(op.source, lookup.add_to, base, lookup.indices, added)
-        return base
+            ids, added = rows.ids, self._rows_of(change, rows)
+        return self._call(op.source, add_rows, base, ids, self._signed(op, added))
+
+    def _signed(self, op: Op, added: Value) -> Value:
+        return self._call(op.source, lax.neg, added) if op.name == "sub" else added
+
+    def _ids(self, lookups: Lookups) -> Value:
+        listed = lambda *xs: jnp.concatenate([lookup.ids(x) for lookup, x in zip(lookups, xs)])
+        return self._call(lookups[0].op.source, listed, *(lookup.indices for lookup in lookups))
 
     def _added(self, op: Op, base: Value) -> Value | None:
         """What `op` adds to `base`, or takes from it, if that is zero outside the rows."""
@@ -104,14 +113,12 @@ class Emitter:
         if (rows := self._merged.get(frozenset(lookups))) is not None:
             return rows
 
-        def merge(*indices: jax.Array) -> Any:
-            ids = jnp.concatenate([lookup.ids(x) for lookup, x in zip(lookups, indices)])
+        def merge(ids: jax.Array) -> Any:
             distinct, slots = assign_slots(ids, lookups[0].op.outputs[0].shape[0])
             ends = itertools.accumulate(lookup.count for lookup in lookups)
             return distinct, [slots[end - lookup.count : end] for lookup, end in zip(lookups, ends)]
 
-        indices = [self.dense(lookup.indices) for lookup in lookups]
-        ids, *slots = inline(self.builder, lookups[0].op.source, merge, *indices)
+        ids, *slots = inline(self.builder, lookups[0].op.source, merge, self._ids(lookups))
         return self._merged.setdefault(frozenset(lookups), _Rows(ids, dict(zip(lookups, slots))))
 
     def _rows_of(self, wanted: Value, rows: _Rows) -> Value:

@@ -30,6 +30,14 @@ class Lookup:
         return self.indices.size // len(self.dimensions.scatter_dims_to_operand_dims)
 
     @property
+    def adds_whole_rows(self) -> bool:
+        """Whether `updates` is a row for each id, in the order of the ids."""
+        columns, ndim = self.op.outputs[0].shape[1:], self.updates.ndim
+        first = ndim - len(columns)
+        whole = lax.ScatterDimensionNumbers(tuple(range(first, ndim)), (0,), (0,))
+        return self.dimensions == whole and self.updates.shape[first:] == columns
+
+    @property
     def _component(self) -> int:
         return self.dimensions.scatter_dims_to_operand_dims.index(0)
 
