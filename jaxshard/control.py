@@ -8,7 +8,15 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from jaxshard.program import Op
+
 Region = Callable[..., Sequence[Any]]
+
+UNKNOWN_TRIPS = 16  # what a `while` counts as in costs and in plans
+
+
+def expected_trips(op: Op) -> int:
+    return UNKNOWN_TRIPS if op.name == "while" else op.params.get("length", 1)
 
 
 def run_scan(

@@ -1,0 +1,34 @@
+"""Rewrites that need no mesh."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from jaxshard.builder import Builder
+from jaxshard.program import Op, Program, Value
+from jaxshard.simplify.accumulate import accumulate_in_place
+from jaxshard.simplify.indexing import counting_index, share_halos, spliced_slices, static_position
+from jaxshard.simplify.precision import widen_half_sums
+from jaxshard.simplify.rewriting import rewrite
+from jaxshard.simplify.sparse import RowUpdate, update_by_rows
+
+# Rewrites that pay on some meshes only. The pipeline keeps each if the search then finds a faster plan.
+ALTERNATIVES: dict[str, Callable[[Program], Program]] = {}
+
+
+def simplify(program: Program) -> tuple[Program, tuple[RowUpdate, ...]]:
+    program, row_updates = update_by_rows(program)
+    return share_halos(rewrite(program, _local_rewrites)), row_updates
+
+
+def _local_rewrites(builder: Builder, op: Op) -> Sequence[Value] | None:
+    for replacement in (
+        accumulate_in_place,
+        static_position,
+        counting_index,
+        spliced_slices,
+        widen_half_sums,
+    ):
+        if (results := replacement(builder, op)) is not None:
+            return results
+    return None

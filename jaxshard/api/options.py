@@ -1,0 +1,63 @@
+"""The decorator's options, checked when it is applied."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, Mesh
+
+from jaxshard import hardware as chips
+from jaxshard.api.pins import each_pin
+from jaxshard.errors import ShardingError
+from jaxshard.hardware import Hardware
+from jaxshard.layout import Grid
+from jaxshard.plan import Plan
+from jaxshard.units import parse_bytes
+
+
+@dataclass
+class Options:
+    mesh: Any = None
+    in_shardings: Any = None
+    out_shardings: Any = None
+    memory_limit: Any = None
+    hardware: Hardware | str | None = None
+    exchange_groups: int | None = None
+    plan: Any = None
+    strict: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.mesh, Mesh | AbstractMesh | None):
+            raise ShardingError(f"mesh is {self.mesh!r}. Give a Mesh, an AbstractMesh or None.")
+        if not isinstance(self.hardware, Hardware | None):
+            chips.profile(str(self.hardware), Grid((), ()))
+        if self.memory_limit is not None:
+            self.memory_limit = parse_bytes(self.memory_limit, "memory_limit")
+        groups = self.exchange_groups
+        if groups is not None and (isinstance(groups, bool) or not isinstance(groups, int) or groups < 1):
+            raise ShardingError(f"exchange_groups is {groups!r}. Give a whole number from 1 up, or None.")
+        if isinstance(self.plan, str | os.PathLike):
+            self.plan = Plan.load(self.plan)
+        if not isinstance(self.plan, Plan | None):
+            raise ShardingError(f"plan is {self.plan!r}. Give a Plan, or the path of a saved one.")
+        if isinstance(self.in_shardings, list):
+            self.in_shardings = tuple(self.in_shardings)
+        self.pins = each_pin("in_shardings", self.in_shardings) + each_pin(
+            "out_shardings", self.out_shardings
+        )
+
+    def hardware_for(self, mesh: Any) -> Hardware:
+        if isinstance(self.hardware, Hardware):
+            return self.hardware
+        if self.hardware is not None:
+            return chips.profile(self.hardware, Grid.of(mesh))
+        if self.plan is not None:
+            return self.plan.hardware
+        devices = list(mesh.devices.flat) if isinstance(mesh, Mesh) else jax.local_devices()
+        local = next(
+            (device for device in devices if device.process_index == jax.process_index()), devices[0]
+        )
+        return chips.of_device(local, Grid.of(mesh))

@@ -1,0 +1,1 @@
+"""Exchanges between devices, for use inside any `shard_map`."""

@@ -1,0 +1,114 @@
+"""Reads a plan's rows off the schedule, so that they cannot disagree with the program."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxshard.pipeline import Compilation
+from jaxshard.plan.records import Collective, Donation, Fallback, Held, Leaf, Line
+from jaxshard.schedule.donation import written_in_place
+from jaxshard.schedule.steps import Buffer
+
+_MEMORY_SAMPLES = 200
+_LARGEST_VALUES = 8
+
+
+def describe(
+    compilation: Compilation,
+    argument_paths: Sequence[str],
+    result_paths: Sequence[str],
+    notes: Mapping[int, str],
+) -> dict[str, Any]:
+    """The fields of a `Plan` that follow from the schedule. `notes` says why arguments' layouts are fixed."""
+    schedule, boundary = compilation.schedule, compilation.problem.boundary
+    in_place = written_in_place(schedule, boundary)
+    result_notes = {i: f"replaces {argument_paths[before]}" for i, before in boundary.successors.items()}
+    by_step = compilation.usage.by_step
+    return {
+        "seconds": schedule.seconds,
+        "peak_bytes": compilation.usage.peak,
+        "gap": compilation.gap,
+        "arguments": _leaves(
+            schedule.inputs, argument_paths, {**dict.fromkeys(in_place.values(), "in place"), **notes}
+        ),
+        "results": _leaves(
+            schedule.outputs, result_paths, {**result_notes, **dict.fromkeys(boundary.outputs, "pinned")}
+        ),
+        "collectives": tuple(
+            Collective(*transfer, trips, str(step.source), step.reason)
+            for step, trips in schedule.walk()
+            for transfer in step.transfers
+        ),
+        "fallbacks": fallbacks(compilation),
+        "donations": _donations(compilation, argument_paths, result_paths),
+        "lines": _lines(compilation),
+        "memory": tuple(
+            int(part.max()) for part in np.array_split(by_step, min(_MEMORY_SAMPLES, len(by_step)))
+        ),
+        "held_at_peak": held_at_peak(compilation, argument_paths),
+    }
+
+
+def fallbacks(compilation: Compilation) -> tuple[Fallback, ...]:
+    if not compilation.problem.machine.grid.names:
+        return ()
+    return tuple(
+        Fallback(step.name, str(step.source), sum(buffer.nbytes for buffer in step.inputs))
+        for step in compilation.schedule.every_step()
+        if step.site and step.site.rule.is_fallback
+    )
+
+
+def held_at_peak(compilation: Compilation, argument_paths: Sequence[str]) -> tuple[Held, ...]:
+    schedule = compilation.schedule
+    origins: dict[Buffer, Any] = dict(zip(schedule.inputs, argument_paths))
+    origins.update({buffer: step.source for step in schedule.steps for buffer in step.outputs})
+    largest = (life.buffer for life in compilation.usage.at_peak()[:_LARGEST_VALUES])
+    return tuple(
+        Held(repr(buffer), buffer.nbytes, str(origins.get(buffer, "a constant"))) for buffer in largest
+    )
+
+
+def _leaves(buffers: Sequence[Buffer], paths: Sequence[str], notes: Mapping[int, str]) -> tuple[Leaf, ...]:
+    return tuple(
+        Leaf(path, buffer.value.shape, buffer.layout.dims, repr(buffer), buffer.nbytes, notes.get(i, ""))
+        for i, (buffer, path) in enumerate(zip(buffers, paths))
+    )
+
+
+def _donations(
+    compilation: Compilation, paths: Sequence[str], result_paths: Sequence[str]
+) -> tuple[Donation, ...]:
+    schedule, boundary = compilation.schedule, compilation.problem.boundary
+    successors = {argument: result for result, argument in boundary.successors.items()}
+    found = []
+    for i in sorted({*successors, *boundary.donated}):
+        buffer, obstacle = schedule.inputs[i], ""
+        if i not in successors:
+            obstacle = f"no result is left with its shape and dtype, {buffer.value}"
+        elif (result := schedule.outputs[successors[i]]).layout != buffer.layout:
+            obstacle = f"it is {buffer}, but {result_paths[successors[i]]} is pinned to {result}"
+        found.append(Donation(paths[i], buffer.nbytes, i in boundary.donated, obstacle))
+    return tuple(found)
+
+
+def _lines(compilation: Compilation) -> tuple[Line, ...]:
+    costs: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0, 0])
+    machine, name_of = compilation.problem.machine, functools.cache(str)
+    for step, trips in compilation.schedule.walk():
+        if step.seconds:
+            cost, waiting = costs[name_of(step.source)], 0.0
+            for _, axes, count in step.transfers:
+                waiting += machine.transfer_seconds(axes, count)
+                cost[2] += count * trips
+            waiting = min(waiting, step.seconds)  # less where transfers run beside other work
+            cost[0] += (step.seconds - waiting) * trips
+            cost[1] += waiting * trips
+    return tuple(
+        Line(source, compute, waiting, int(count)) for source, (compute, waiting, count) in costs.items()
+    )

@@ -1,0 +1,74 @@
+"""The rows of a plan: plain data, which a saved plan holds in full."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """An argument or a result."""
+
+    path: str
+    shape: tuple[int, ...]
+    dims: tuple[tuple[str, ...], ...]  # the mesh axes that split each dimension, major first
+    layout: str  # such as `f32[512@data, 64]`
+    bytes: int  # on one device
+    note: str  # "pinned", "as it arrived", "in place", "replaces <path>", or nothing
+
+
+@dataclass(frozen=True)
+class Collective:
+    kind: str  # the `jax.lax` name
+    axes: tuple[str, ...]
+    bytes: int  # received by the busiest device each time it runs
+    count: int  # loop trips
+    source: str  # the user's file:line
+    reason: str
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """An operation that runs on whole operands for want of a rule."""
+
+    name: str
+    source: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Donation:
+    """An argument that is donated, or that a result replaces and so could be."""
+
+    path: str
+    bytes: int  # on one device: what donating it saves
+    is_donated: bool
+    obstacle: str  # why a donation goes unused; empty if it is, or would be, updated in place
+
+
+@dataclass(frozen=True)
+class TableUpdate:
+    """An argument that the function looks rows up in and then updates."""
+
+    path: str
+    by_rows: bool
+    obstacle: str  # the line and operation that keep the update dense
+
+
+@dataclass(frozen=True)
+class Line:
+    """What one line of the user's source costs a device over a whole call."""
+
+    source: str
+    compute_seconds: float
+    communication_seconds: float
+    wire_bytes: int
+
+
+@dataclass(frozen=True)
+class Held:
+    """A value that is in memory at the peak."""
+
+    layout: str
+    bytes: int
+    source: str  # a line, or an argument's path

@@ -1,0 +1,27 @@
+"""For each operation, the ways it can be split: one table, filled by one module for each family."""
+
+from __future__ import annotations
+
+from jaxshard.program import Op
+from jaxshard.rules import (  # noqa: F401
+    contractions,
+    dynamic,
+    effects,
+    elementwise,
+    indexing,
+    linalg,
+    random,
+    reductions,
+    shapes,
+    slicing,
+    sorting,
+    windows,
+)
+from jaxshard.rules.learned import learned_rule
+from jaxshard.rules.rule import RULES, Rule, all_whole
+
+
+def rule_for(op: Op) -> Rule:
+    """The registered rule, else one learnt from `vmap`, else a fallback that keeps everything whole."""
+    found = RULES.get(op.name, learned_rule)(op)
+    return found or all_whole(op, is_fallback=True)

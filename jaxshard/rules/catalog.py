@@ -1,0 +1,27 @@
+"""The choices of every operation, worked out once for each signature."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from jaxshard.hardware import Machine
+from jaxshard.program import Op
+from jaxshard.rules import rule_for
+from jaxshard.rules.choices import Choices
+
+# These take each operand in a layout of its own, so they have no rule.
+STRUCTURAL = ("scan", "while", "cond", "optimization_barrier", "sharding_constraint")
+
+
+class Catalog(dict[Op, Choices]):
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self._by_signature: dict[Hashable, Choices] = {}
+
+    def __missing__(self, op: Op) -> Choices:
+        signature = op.signature()
+        choices = self._by_signature.get(signature)
+        if choices is None:
+            choices = self._by_signature[signature] = Choices(op, rule_for(op), self.machine)
+        self[op] = choices
+        return choices

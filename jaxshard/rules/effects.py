@@ -1,0 +1,80 @@
+"""Callbacks and prints: they see whole operands, and fire on one device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import io_callback
+
+from jaxshard.errors import ShardingError
+from jaxshard.program import Op
+from jaxshard.rules.rule import Rule, all_whole, builtin
+from jaxshard.rules.site import Site
+
+
+def _once(site: Site, call: Any, results: Sequence[Any], *operands: Any) -> list[Any]:
+    """Runs `call` on the first device, and gives all devices its results."""
+    axes = site.grid.names
+    nothing = lambda *_: [jnp.zeros(result.shape, result.dtype) for result in results]
+    found = lax.cond(lax.axis_index(axes) == 0, lambda *xs: list(call(*xs)), nothing, *operands)
+    return [lax.psum(part, axes).astype(part.dtype) for part in found]
+
+
+def _refuse_order(op: Op, site: Site) -> None:
+    effect = op.params.get("effect")
+    if site.grid.names and (op.params.get("ordered") or "Ordered" in type(effect).__name__):
+        raise ShardingError(
+            f"{op.source}: JAX cannot keep the order of {op.name} across several devices. "
+            "Drop ordered=True, or return the values and use them outside."
+        )
+
+
+@builtin("debug_print", "debug_callback", "rng_uniform")
+def _on_one_device(op: Op, **_: Any) -> Rule:
+    def run(site: Site, *operands: Any) -> Sequence[Any]:
+        _refuse_order(op, site)
+        return _once(site, site.bind, op.outputs, *operands) if site.grid.names else site.bind(*operands)
+
+    return all_whole(op, run=run, always_exchanges=True)
+
+
+@builtin("pure_callback", "io_callback")
+def _callback(op: Op, *, callback: Any, **_: Any) -> Rule:
+    """If the callback raises, all devices must: the others would wait for the first one for ever."""
+    host_call = jax.pure_callback if op.name == "pure_callback" else io_callback
+    results = [*(value.struct for value in op.outputs), jax.ShapeDtypeStruct((), np.int32)]
+    failure: list[Exception] = [RuntimeError(f"{op.source}: the callback failed in process 0")]
+
+    def guarded(*arrays: Any) -> list[Any]:
+        try:
+            found = [np.asarray(array) for array in callback(*arrays)]
+            found = [array.astype(jax.dtypes.canonicalize_dtype(array.dtype)) for array in found]
+            if [(a.shape, a.dtype) for a in found] != [(v.shape, v.dtype) for v in op.outputs]:
+                raise ValueError(f"{op.source}: the callback must return {list(op.outputs)}")
+        except Exception as error:
+            failure[0] = error
+            return [np.ones(result.shape, result.dtype) for result in results]
+        return [*found, np.int32(0)]
+
+    def fail() -> None:
+        raise failure[0]
+
+    def run(site: Site, *operands: Any) -> Sequence[Any]:
+        _refuse_order(op, site)
+        if not site.grid.names:
+            return site.bind(*operands)
+        *found, failed = _once(site, lambda *xs: host_call(guarded, results, *xs), results, *operands)
+        return lax.cond(failed, lambda: host_call(fail, results[:-1]), lambda: found)
+
+    return all_whole(op, run=run, always_exchanges=True)
+
+
+@builtin("platform_index", "empty2", "inspect_sharding", "unvmap_any", "unvmap_all", "unvmap_max")
+def _small_or_scalar(op: Op, **_: Any) -> Rule:
+    """The last three are Equinox's, and reduce one flag or counter for each row."""
+    return all_whole(op)

@@ -1,0 +1,117 @@
+"""Gather and scatter. In a split table each device serves the rows that it holds."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxshard.program import Op
+from jaxshard.rules.rule import Rule, Work, builtin
+from jaxshard.rules.site import Site
+
+_FLOPS_AN_INDEX = 60
+_Mode = lax.GatherScatterMode
+
+
+class _Access:
+    """The dimensions that a gather and a scatter share: those of the table, the indices and the rows."""
+
+    def __init__(self, op: Op, numbers: Sequence[Sequence[int]], rows: Any) -> None:
+        window_dims, dropped, self.indexed, table_batch, index_batch = numbers
+        table, indices = op.inputs[:2]
+        kept = [dim for dim in range(table.ndim) if dim not in (*dropped, *table_batch)]
+        self.window = [rows.shape[window_dims[kept.index(d)]] if d in kept else 1 for d in range(table.ndim)]
+        self.shape = table.shape
+        # Dimensions from which each index picks one row, and those that every index takes in full.
+        self.picked = [dim for dim in self.indexed if self.window[dim] == 1 < table.shape[dim]]
+        self.full = [dim for dim in kept if dim not in self.indexed and self.window[dim] == table.shape[dim]]
+        paired = dict(zip(index_batch, table_batch))
+        self.listed = [("index", dim) for dim in range(indices.ndim - 1) if dim not in paired]
+        self.table: list[Hashable] = [
+            d if d in (*self.picked, *self.full, *table_batch) else None for d in range(table.ndim)
+        ]
+        self.indices: list[Hashable] = [*(paired.get(d, ("index", d)) for d in range(indices.ndim - 1)), None]
+        self.batch_dims = [dim for dim in range(rows.ndim) if dim not in window_dims]
+        named = dict(zip(self.batch_dims, self.indices))
+        named |= {at: dim for at, dim in zip(window_dims, kept) if dim in self.full}
+        self.rows = [named.get(dim) for dim in range(rows.ndim)]
+        self.flops = _FLOPS_AN_INDEX * indices.size
+
+    def localize(self, site: Site, indices: Any) -> tuple[Any, Any, Any]:
+        """The clamped indices within this shard, whether each lies in it, and whether it was in range."""
+        if indices.dtype.itemsize < 4:
+            indices = indices.astype(np.int32)
+        last = np.array([self.shape[dim] - self.window[dim] for dim in self.indexed], indices.dtype)
+        clamped = jnp.clip(indices, 0, last)
+        offsets = jnp.stack([site.offset(0, dim) for dim in self.indexed]).astype(indices.dtype)
+        sizes = np.array([site.local_shape(0)[dim] for dim in self.indexed], indices.dtype)
+        is_mine = ((clamped >= offsets) & (clamped < offsets + sizes)).all(-1)
+        return (clamped - offsets).astype(np.int32), is_mine, (clamped == indices).all(-1)
+
+    def is_table_split(self, site: Site) -> bool:
+        return any(site.axes(0, dim) for dim in self.picked)
+
+    def has_padding(self, site: Site) -> bool:
+        return not site.layouts[1].divides(site.shape(1), site.grid)
+
+
+@builtin("gather")
+def _gather(op: Op, *, dimension_numbers: Any, slice_sizes: Sequence[int], mode: Any, **_: Any) -> Rule:
+    access = _Access(op, dimension_numbers, op.outputs[0])
+
+    def run(site: Site, table: Any, indices: Any) -> Sequence[Any]:
+        sizes = tuple(
+            table.shape[dim] if dim in access.full else size for dim, size in enumerate(slice_sizes)
+        )
+        promises = {"unique_indices": False, "indices_are_sorted": False}
+        if not access.is_table_split(site):
+            return site.bind(
+                table, indices, slice_sizes=sizes, **(promises if access.has_padding(site) else {})
+            )
+        local, is_mine, in_range = access.localize(site, indices)
+        if mode == _Mode.FILL_OR_DROP:
+            local = jnp.where(in_range[..., None], local, -1)
+        local_mode = mode if mode == _Mode.FILL_OR_DROP else _Mode.CLIP
+        (rows,) = site.bind(table, local, slice_sizes=sizes, mode=local_mode, **promises)
+        return [jnp.where(lax.broadcast_in_dim(is_mine, rows.shape, access.batch_dims), rows, 0)]
+
+    return Rule(
+        ([access.table, access.indices], [access.rows]),
+        summed=access.picked,
+        flops=access.flops,
+        unshared=access.picked,
+        work=Work.REDUCTION,
+        touches=[1, 2, 2],
+        run=run,
+    )
+
+
+@builtin("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")
+def _scatter(op: Op, *, dimension_numbers: Any, mode: Any, **_: Any) -> Rule:
+    access, adds = _Access(op, dimension_numbers, op.inputs[2]), op.name in ("scatter-add", "scatter-sub")
+
+    def run(site: Site, table: Any, indices: Any, rows: Any) -> Sequence[Any]:
+        rows = site.masked(2, rows, access.batch_dims)
+        promises = {"unique_indices": False, "indices_are_sorted": False}
+        if not access.is_table_split(site):
+            return site.bind(table, indices, rows, **(promises if access.has_padding(site) else {}))
+        local, is_mine, in_range = access.localize(site, indices)
+        is_written = is_mine if mode == _Mode.CLIP else is_mine & in_range
+        local = jnp.where(is_written[..., None], local, -1)
+        return site.bind(table, local, rows, mode=_Mode.FILL_OR_DROP, **promises)
+
+    return Rule(
+        ([access.table, access.indices, access.rows], [access.table]),
+        summed=access.listed if adds else (),
+        accumulator=0,
+        linear=[0, 2] if adds else (),
+        flops=access.flops + 4 * op.inputs[2].size,
+        unshared=access.picked,
+        work=Work.UPDATE,
+        touches=[1, 2, 2, 2],
+        run=run,
+    )

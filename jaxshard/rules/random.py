@@ -1,0 +1,100 @@
+"""Random draws that are one device's to the bit."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.random import threefry2x32_p
+
+from jaxshard.program import Op, Value
+from jaxshard.rules.elementwise import elementwise
+from jaxshard.rules.rule import Rule, Work, all_whole, builtin, dims
+from jaxshard.rules.site import Site
+
+_FLOPS_A_DRAW = 100
+
+
+def _is_threefry(keys: Value) -> bool:
+    """Other generators draw a whole batch from its first key, so their batches cannot be split."""
+    return str(keys.dtype) == "key<fry>"
+
+
+def _by_key(op: Op, keys: Value, **options: Any) -> Rule:
+    names = lambda values: [dims(value, range(keys.ndim, value.ndim)) for value in values]
+    return Rule((names(op.inputs), names(op.outputs)), **options)
+
+
+@builtin("random_wrap", "random_seed")
+def _make_keys(op: Op, **_: Any) -> Rule:
+    return _by_key(op, op.outputs[0], work=Work.VIEW)
+
+
+@builtin("random_unwrap")
+def _key_data(op: Op) -> Rule:
+    return _by_key(op, op.inputs[0], work=Work.VIEW)
+
+
+@builtin("random_fold_in")
+def _fold_in(op: Op, **_: Any) -> Rule:
+    return elementwise(op, flops_each=_FLOPS_A_DRAW) if _is_threefry(op.inputs[0]) else all_whole(op)
+
+
+@builtin("random_split", "random_gamma", "random_poisson")
+def _for_each_key(op: Op, **_: Any) -> Rule:
+    keys = op.inputs[0]
+    if not _is_threefry(keys):
+        return all_whole(op)
+    # A rejection loop need not end on padding.
+    even = () if op.name == "random_split" else range(keys.ndim)
+    return _by_key(op, keys, even=even, flops=_FLOPS_A_DRAW * op.outputs[0].size)
+
+
+@builtin("random_bits")
+def _bits(op: Op, *, shape: Sequence[int], **params: Any) -> Rule:
+    """Partitionable Threefry hashes each element's row-major position, so a shard needs only its own."""
+    (keys,), result = op.inputs, op.outputs[0]
+    flops = _FLOPS_A_DRAW * result.size
+    if not _is_threefry(keys):
+        return all_whole(op, flops=flops)
+    if not getattr(op.apply, "partitionable_threefry") or len(op.outputs) > 1 or params.get("order"):  # noqa: B009
+        return _by_key(op, keys, flops=flops)
+
+    def run(site: Site, key: Any) -> Sequence[Any]:
+        if all(dim < keys.ndim for dim in site.split_dims(1)):
+            return site.bind(key)
+        local, words = site.local_shape(1), jax.random.key_data(key)
+        spread = lambda word: lax.broadcast_in_dim(word, local, range(keys.ndim))
+        high, low = threefry2x32_p.bind(
+            spread(words[..., 0]), spread(words[..., 1]), *_counters(site, len(shape))
+        )
+        if result.dtype.itemsize == 8:
+            return [high.astype(result.dtype) << 32 | low.astype(result.dtype)]
+        return [(high ^ low).astype(result.dtype)]
+
+    return Rule(([dims(keys)], [dims(result)]), flops=flops, work=Work.FUSED, run=run)
+
+
+def _counters(site: Site, rank: int) -> tuple[Any, Any]:
+    """The high and low words of each element's position among the last `rank` dimensions."""
+    shape = site.shape(1)
+    high = low = jnp.zeros(site.local_shape(1), np.uint32)
+    for dim in range(len(shape) - rank, len(shape)):
+        index = site.positions(1, dim).astype(np.uint32)
+        stride_high, stride_low = map(np.uint32, divmod(math.prod(shape[dim + 1 :]), 2**32))
+        term = index * stride_low
+        low = low + term
+        if math.prod(shape[-rank:]) > 2**32:
+            carried = lax.mulhi(index, jnp.full_like(index, stride_low)) + (low < term).astype(np.uint32)
+            high = high + index * stride_high + carried
+    return high, low
+
+
+@builtin("rng_bit_generator")
+def _one_stream(op: Op, **_: Any) -> Rule:
+    return all_whole(op, flops=_FLOPS_A_DRAW * op.outputs[-1].size)

@@ -1,0 +1,162 @@
+"""What a rule is, and the table that holds them."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from jaxshard.errors import ShardingError
+from jaxshard.layout import PENDING, WHOLE
+from jaxshard.program import Op, Value
+
+# A name for each dimension of one operand or result. None marks one that stays whole.
+Factors = Sequence[Hashable]
+
+
+class Work(enum.Enum):
+    """How XLA treats an operation, which decides its time and whether its result takes memory."""
+
+    VIEW = "moves no data of its own"
+    FUSED = "runs inside its neighbours' loops"
+    REDUCTION = "takes fused operands, and stores its result"
+    UPDATE = "writes into its first operand"
+    KERNEL = "reads stored operands, and stores its results"
+
+
+class Way(NamedTuple):
+    """One way to use one mesh axis: the state of each operand and result along it."""
+
+    states: tuple[int, ...]
+    factor: Hashable = None
+    exchanges: bool = False
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The ways to split an operation, in the manner of an einsum: `Rule("mk,kn->mn", summed="k")`.
+
+    Dimensions with the same name split together, and an operand without the name is whole. A name that
+    some result lacks stays whole, unless it is `summed` or `exchanged`. A dimension of size 1 never
+    splits, which lets operands broadcast. `...` stands for leading dimensions and `_` for a whole one.
+    """
+
+    notation: str | tuple[Sequence[Factors], Sequence[Factors]]
+    summed: Collection[Hashable] = ()  # splitting these leaves a pending sum; their padding is zeroed
+    whole: Collection[Hashable] = ()
+    even: Collection[Hashable] = ()  # these split only where the size divides, so that there is no padding
+    exchanged: Collection[Hashable] = ()  # `run` communicates when these split; its cost is traced
+    fits: Mapping[Hashable, Callable[[int], bool]] = field(default_factory=dict)  # by number of parts
+    linear: Collection[int] = ()  # the operands that may all be pending, and leave the results pending
+    accumulator: int | None = None  # the operand that a pending result includes, and so must be pending
+    others: Sequence[Way] = ()  # ways that the notation cannot express
+    flops: float = 0
+    repeats: Mapping[Hashable, float] = field(default_factory=dict)  # splitting these multiplies the work
+    unshared: Collection[Hashable] = ()  # splitting these leaves every device all of the flops
+    work: Work = Work.KERNEL
+    touches: Sequence[int] | None = None  # which of the operands and results are read or written in full
+    run: Callable[..., Sequence[Any]] | None = None  # (site, *shards) -> shards; default: `site.bind`
+    always_exchanges: bool = False  # `run` communicates even when nothing is split
+    is_fallback: bool = False
+
+    def ways(self, op: Op) -> list[Way]:
+        """The first way keeps everything whole."""
+        values, operands = op.inputs + op.outputs, len(op.inputs)
+        ways = [Way((WHOLE,) * len(values))]
+        if any(value.size == 0 for value in values):
+            return ways
+        factors = self._factors(op)
+        for name in dict.fromkeys(name for names in factors for name in names):
+            if name is None or name in self.whole:
+                continue
+            states = [_dim_named(name, names, value) for names, value in zip(factors, values)]
+            if max(states) == WHOLE:
+                continue
+            if name in self.summed:
+                pending = [i for i in range(operands, len(values)) if states[i] == WHOLE]
+                for i in pending + ([] if self.accumulator is None else [self.accumulator]):
+                    states[i] = PENDING
+            elif WHOLE in states[operands:] and name not in self.exchanged:
+                continue
+            ways.append(Way(tuple(states), name, name in self.exchanged))
+        if self.linear:
+            parts = (PENDING if i in self.linear or i >= operands else WHOLE for i in range(len(values)))
+            ways.append(Way(tuple(parts)))
+        return [way for way in [*ways, *self.others] if _suits_dtypes(way, values)]
+
+    def _factors(self, op: Op) -> list[Factors]:
+        values = op.inputs + op.outputs
+        if isinstance(self.notation, str):
+            terms = self.notation.replace(" ", "").replace("->", "," if op.inputs else "").split(",")
+            factors = [_parse(term, value) for term, value in zip(terms, values)] + terms[len(values) :]
+        else:
+            factors = [*self.notation[0], *self.notation[1]]
+        if [len(names) for names in factors] != [value.ndim for value in values]:
+            raise ShardingError(
+                f"{op.source}: the rule for {op.name} is {self.notation!r}, which does not fit "
+                f"{list(op.inputs)} -> {list(op.outputs)}. Name each dimension of each operand and result."
+            )
+        return factors
+
+
+def _parse(term: str, value: Value) -> Factors:
+    named = [None if letter == "_" else letter for letter in term.removeprefix("...")]
+    return [*range(len(named) - value.ndim, 0), *named] if term.startswith("...") else named
+
+
+def _dim_named(name: Hashable, names: Factors, value: Value) -> int:
+    return next((dim for dim, other in enumerate(names) if other == name and value.shape[dim] > 1), WHOLE)
+
+
+def can_be_pending(value: Value) -> bool:
+    """Parts of a float16 sum could overflow where the sum does not, so those are taken in float32."""
+    return str(value.dtype).startswith(("float32", "float64", "bfloat16", "complex", "int", "uint")) and not (
+        str(value.dtype).endswith(("int2", "int4"))
+    )
+
+
+def _suits_dtypes(way: Way, values: Sequence[Value]) -> bool:
+    if way.exchanges and any(str(value.dtype).startswith("key") for value in values):
+        return False
+    return all(state != PENDING or can_be_pending(value) for state, value in zip(way.states, values))
+
+
+RuleMaker = Callable[..., Rule | None]
+RULES: dict[str, Callable[[Op], Rule | None]] = {}
+
+
+def builtin(*names: str) -> Callable[[RuleMaker], RuleMaker]:
+    """Registers `maker(op, **params)` for the operations with these names."""
+
+    def register(maker: RuleMaker) -> RuleMaker:
+        RULES.update(dict.fromkeys(names, lambda op: maker(op, **op.params)))
+        return maker
+
+    return register
+
+
+def rule(primitive: Any) -> Callable[[RuleMaker], RuleMaker]:
+    """Registers `maker(*operands, **params) -> Rule` for a primitive, given as itself or by name.
+
+    Each operand has a `shape`, `ndim` and `dtype`. A maker that returns None leaves that use whole.
+    """
+    name = primitive if isinstance(primitive, str) else getattr(primitive, "name", None)
+    if not isinstance(name, str):
+        raise ShardingError(f"jaxshard.rule takes a primitive or its name, not {primitive!r}.")
+
+    def register(maker: RuleMaker) -> RuleMaker:
+        RULES[name] = lambda op: maker(*op.inputs, **op.params)
+        return maker
+
+    return register
+
+
+def dims(value: Value, whole: Collection[int] = ()) -> list[Hashable]:
+    """Each dimension named by its number, except those that stay whole."""
+    return [None if dim in whole else dim for dim in range(value.ndim)]
+
+
+def all_whole(op: Op, **options: Any) -> Rule:
+    unnamed = lambda values: [[None] * value.ndim for value in values]
+    return Rule((unnamed(op.inputs), unnamed(op.outputs)), **options)

@@ -1,0 +1,100 @@
+"""Sorts and top-k, with one device's order among ties."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxshard.program import Op
+from jaxshard.rules.rule import Rule, builtin, dims
+from jaxshard.rules.site import Site
+
+_FLOPS_A_COMPARISON = 40
+_COLUMNSORT_PASSES = 4
+
+
+@builtin("sort")
+def _sort(op: Op, *, dimension: int, num_keys: int, **_: Any) -> Rule:
+    x = op.inputs[0]
+    size = x.shape[dimension]
+
+    def run(site: Site, *shards: Any) -> Sequence[Any]:
+        if not site.axes(0, dimension):
+            return site.bind(*shards)
+        # The position as a last key makes the order total, so that ties end where a stable sort puts them.
+        columns = [*shards[:num_keys], site.positions(0, dimension), *shards[num_keys:]]
+        columns = _columnsort(
+            [jnp.moveaxis(a, dimension, -1) for a in columns], num_keys + 1, site.axes(0, dimension)
+        )
+        del columns[num_keys]
+        return [jnp.moveaxis(a, -1, dimension) for a in columns]
+
+    return Rule(
+        ([dims(x)] * len(op.inputs), [dims(x)] * len(op.outputs)),
+        exchanged=[dimension],
+        fits={
+            dimension: lambda parts: (
+                size % math.lcm(2 * parts, parts**2) == 0 and size >= 2 * parts * (parts - 1) ** 2
+            )
+        },
+        flops=_FLOPS_A_COMPARISON * x.size * math.log2(max(size, 2)),
+        repeats={dimension: _COLUMNSORT_PASSES},
+        run=run,
+    )
+
+
+def _columnsort(arrays: list[Any], keys: int, axes: tuple[str, ...]) -> list[Any]:
+    """Leighton's columnsort along the last dimension; each device holds one column."""
+    parts, me, last = lax.axis_size(axes), lax.axis_index(axes), arrays[0].ndim - 1
+    shape, half = arrays[0].shape, arrays[0].shape[-1] // 2
+    ordered = lambda columns: lax.sort(tuple(columns), num_keys=keys, is_stable=False)
+    swapped = lambda a: lax.all_to_all(a, axes, last, last, tiled=True)
+    dealt = ordered(swapped(a.reshape(*shape[:-1], -1, parts).mT.reshape(shape)) for a in ordered(arrays))
+    near = ordered(map(swapped, dealt))
+    # Every element is now within half a column of its place, so only the seams are left to sort.
+    up = [(rank, rank + 1) for rank in range(parts - 1)]
+    down = [pair[::-1] for pair in up]
+    seams = ordered(jnp.concatenate([lax.ppermute(a[..., half:], axes, up), a[..., :half]], -1) for a in near)
+    return [
+        jnp.concatenate(
+            [
+                jnp.where(me == 0, a[..., :half], seam[..., half:]),
+                jnp.where(me == parts - 1, a[..., half:], lax.ppermute(seam[..., :half], axes, down)),
+            ],
+            -1,
+        )
+        for a, seam in zip(near, seams)
+    ]
+
+
+@builtin("top_k")
+def _top_k(op: Op, *, k: int, axis: int, **_: Any) -> Rule:
+    (value,) = op.inputs
+
+    def run(site: Site, x: Any) -> Sequence[Any]:
+        if not (axes := site.axes(0, axis)):
+            return site.bind(x)
+        best, indices = site.bind(x)
+        gathered = lambda a: lax.all_gather(a, axes, axis=axis, tiled=True)
+        best, picks = site.bind(gathered(best))
+        return [best, jnp.take_along_axis(gathered(indices + site.offset(0, axis)), picks, axis, mode="clip")]
+
+    return Rule(
+        ([dims(value)], [dims(value, [axis])] * 2),
+        exchanged=[axis],
+        even=[axis],  # no value ranks below every NaN on every backend, so padding cannot be masked
+        fits={axis: lambda parts: k * parts <= value.shape[axis]},
+        flops=_FLOPS_A_COMPARISON * value.size,
+        run=run,
+    )
+
+
+@builtin("approx_top_k")
+def _approximate_top_k(op: Op, *, reduction_dimension: int, **_: Any) -> Rule:
+    names = dims(op.inputs[0], [int(np.mod(reduction_dimension, op.inputs[0].ndim))])
+    return Rule(([names], [names] * 2), flops=_FLOPS_A_COMPARISON * op.inputs[0].size)

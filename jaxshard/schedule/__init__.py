@@ -1,0 +1,25 @@
+"""From decisions to the list of local operations and collectives, and the passes that improve it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+from jaxshard.hardware import Machine
+from jaxshard.schedule.merge import merge_collectives
+from jaxshard.schedule.steps import Schedule
+
+
+def improve(schedule: Schedule, machine: Machine, exchange_groups: int | None) -> Schedule:
+    return everywhere(schedule, lambda region: merge_collectives(region, machine))
+
+
+def everywhere(schedule: Schedule, change: Callable[[Schedule], Schedule]) -> Schedule:
+    """Applies a pass to the bodies of loops and branches, then to the schedule itself."""
+    steps = [
+        dataclasses.replace(step, bodies=tuple(everywhere(body, change) for body in step.bodies))
+        if step.bodies
+        else step
+        for step in schedule.steps
+    ]
+    return change(Schedule(schedule.inputs, tuple(steps), schedule.outputs))

@@ -1,0 +1,130 @@
+"""Merges small independent collectives into few launches."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxshard.collectives.rounds import resized
+from jaxshard.hardware import Machine
+from jaxshard.schedule.steps import Buffer, Schedule, Step
+from jaxshard.traffic import Transfer
+
+_COPIES = 2  # merging packs the operands, and unpacks the results
+
+
+def merge_collectives(schedule: Schedule, machine: Machine) -> Schedule:
+    """Steps run in waves, with a round of merged launches between two waves.
+
+    A collective waits until the last round in which it delays no other, and takes all ready ones like
+    it along. So gradients' sums gather at the end, and weights' gathers at the start.
+    """
+    keys = {step: key for step in schedule.steps if step.hop and (key := _key(step, machine))}
+    if len(set(keys.values())) == len(keys):
+        return schedule
+    before, after = _dependencies(schedule.steps)
+    depth: dict[Step, int] = {}  # rounds that must still follow
+    for step in reversed(schedule.steps):
+        depth[step] = max([depth[later] for later in after[step]], default=0) + (step in keys)
+    position = {step: i for i, step in enumerate(schedule.steps)}
+    waiting = {step: len(earlier) for step, earlier in before.items()}
+    ready, ordered = [step for step in schedule.steps if not waiting[step]], []
+    held: dict[Hashable, list[Step]] = defaultdict(list)
+
+    def release(step: Step) -> None:
+        for later in after[step]:
+            waiting[later] -= 1
+            if not waiting[later]:
+                ready.append(later)
+
+    while ready:
+        wave = []
+        while ready:
+            step = ready.pop()
+            if step in keys:
+                held[keys[step]].append(step)
+            else:
+                wave.append(step)
+                release(step)
+        ordered += sorted(wave, key=position.__getitem__)
+        while held and not ready:
+            urgent = max(held, key=lambda key: max(depth[step] for step in held[key]))
+            group = sorted(held.pop(urgent), key=position.__getitem__)
+            ordered.append(_merged(group, machine) if len(group) > 1 else group[0])
+            for step in group:
+                release(step)
+    return Schedule(schedule.inputs, tuple(ordered), schedule.outputs)
+
+
+def _dependencies(steps: Sequence[Step]) -> tuple[dict[Step, list[Step]], dict[Step, list[Step]]]:
+    makers: dict[Buffer, Step] = {}
+    before, after, effects = {}, defaultdict(list), []  # type: ignore[var-annotated]
+    for step in steps:
+        before[step] = [makers[buffer] for buffer in step.inputs if buffer in makers]
+        if step.has_effects:
+            before[step] += effects[-1:]
+            effects.append(step)
+        for earlier in before[step]:
+            after[earlier].append(step)
+        for buffer in step.outputs:
+            makers[buffer] = step
+    return before, after
+
+
+def _key(step: Step, machine: Machine) -> Hashable:
+    """Equal for collectives that can share a launch; None where copying would cost more than a launch."""
+    hop, dtype = step.hop, step.inputs[0].value.dtype
+    if hop is None or not step.transfers or hop.kind == "ppermute" or not isinstance(dtype, np.dtype):
+        return None
+    copying = _COPIES * max(step.inputs[0].nbytes, step.outputs[0].nbytes) / machine.memory_bandwidth
+    return (hop.kind, hop.axes, dtype) if copying < machine.latency(hop.axes) else None
+
+
+def _merged(group: list[Step], machine: Machine) -> Step:
+    hops: list[Any] = [step.hop for step in group]
+    kind, axes = hops[0].kind, hops[0].axes
+    parts, outputs = machine.grid.count(axes), tuple(step.outputs[0] for step in group)
+    splits, joins = kind in ("psum_scatter", "all_to_all"), kind in ("all_gather", "all_to_all")
+
+    def blocks(x: Any, hop: Any, result: Buffer) -> Any:
+        """[1 or `parts`, ...]: what goes to all devices, or to each."""
+        if not splits:
+            return x[None]
+        dim, rows = hop.split_dim, result.shape[hop.split_dim]
+        return jnp.moveaxis(
+            resized(x, rows * parts, dim).reshape(*x.shape[:dim], parts, rows, *x.shape[dim + 1 :]), dim, 0
+        )
+
+    def joined(x: Any, hop: Any, result: Buffer) -> Any:
+        if not joins:
+            return x[0]
+        dim = hop.joined_dim
+        return resized(lax.collapse(jnp.moveaxis(x, 0, dim), dim, dim + 2), result.shape[dim], dim)
+
+    def run(*shards: Any) -> list[Any]:
+        cut = list(map(blocks, shards, hops, outputs))
+        packed = jnp.concatenate([x.reshape(len(x), -1) for x in cut], 1)
+        if kind == "all_to_all":
+            moved = lax.all_to_all(packed, axes, 0, 0, tiled=True)
+        else:
+            moved = lax.psum(packed, axes) if kind == "psum" else getattr(lax, kind)(packed, axes, tiled=True)
+        pieces = lax.split(moved, [math.prod(x.shape[1:]) for x in cut], 1)
+        return [joined(p.reshape(-1, *x.shape[1:]), *rest) for p, x, *rest in zip(pieces, cut, hops, outputs)]
+
+    largest = max(group, key=lambda step: step.transfers[0].bytes)
+    return Step(
+        kind,
+        run,
+        tuple(step.inputs[0] for step in group),
+        outputs,
+        largest.source,
+        seconds=sum(step.seconds for step in group) - (len(group) - 1) * machine.latency(axes),
+        transfers=(Transfer(kind, axes, sum(step.transfers[0].bytes for step in group)),),
+        reason=f"{largest.reason}, and {len(group) - 1} more",
+    )

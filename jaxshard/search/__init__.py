@@ -1,0 +1,28 @@
+"""One way to split each operation, at least cost under the memory limit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jaxshard.problem import Decisions, Problem
+from jaxshard.program import Program
+from jaxshard.rules.catalog import Catalog
+from jaxshard.search.graph import Graph
+from jaxshard.search.memory import fit
+from jaxshard.search.solver import Solver
+
+
+class Found(NamedTuple):
+    decisions: Decisions
+    gap: float | None  # how far the search's own cost is above its lower bound, as a share of the bound
+
+
+def search(
+    program: Program, problem: Problem, catalog: Catalog, peak_of: Callable[[Decisions], float]
+) -> Found:
+    graph = Graph(program, problem.boundary, catalog)
+    decide = lambda labels, is_frugal: graph.decisions(labels.tolist(), is_frugal)
+    outcome = fit(Solver(graph), problem.memory_limit, lambda *case: peak_of(decide(*case)))
+    gap = max(outcome.seconds / outcome.bound - 1, 0.0) if outcome.bound > 0 else None
+    return Found(decide(outcome.labels, outcome.is_frugal), gap)

@@ -1,0 +1,199 @@
+"""The graph that the search labels: a node for each operation and each place where a value rests.
+
+Loops and branches are part of the one graph. A body's costs count once for each trip, and a carried
+value has one node, which its initial value and the body's result both feed.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxshard.control import expected_trips
+from jaxshard.layout import PENDING, Layout
+from jaxshard.problem import Boundary, Decisions
+from jaxshard.program import Op, Program, Value
+from jaxshard.rules.catalog import STRUCTURAL, Catalog
+from jaxshard.rules.pins import pinned_layout
+from jaxshard.rules.rule import Work, can_be_pending
+from jaxshard.search.labels import Labels, Link, Place, op_labels, place_labels
+
+# The weight in memory of a value that is gone before the peak or made after it. Some others like it
+# are there at the peak, so it cannot be free.
+_PASSING = 1 / 32
+
+
+class Slot(NamedTuple):
+    node: int
+    number: int
+    may_be_pending: bool
+
+
+class Graph:
+    def __init__(self, program: Program, boundary: Boundary, catalog: Catalog) -> None:
+        self.catalog, self.grid, self.program = catalog, catalog.machine.grid, program
+        self.nodes: list[Labels] = []
+        self.edges: list[tuple[int, int, int]] = []  # source node, target node, link
+        self.links: dict[Link, int] = {}
+        self._op_nodes: dict[Op, int] = {}
+        self._op_slots: dict[Op, list[Slot | None]] = {}
+        self._storage: dict[Value, Slot] = {}
+        self._op_labels = functools.cache(op_labels)
+        self._place_labels = functools.cache(
+            lambda shape, dtype, place: place_labels(Value(shape, dtype), place, self.grid)
+        )
+        # Of two equal plans, the one with smaller shards has less to load and to write.
+        edge = Place(1.0, must_divide=True, seconds_a_byte=0.25 / catalog.machine.memory_bandwidth)
+        self._inputs = [
+            self._place(value, edge._replace(fixed=boundary.inputs.get(i)))
+            for i, value in enumerate(program.inputs)
+        ]
+        self._outputs = []
+        for i, found in enumerate(self._region(program, self._inputs, 1.0)):
+            fixed, before = boundary.outputs.get(i), boundary.successors.get(i)
+            is_tied = fixed is None and before is not None
+            slot = (
+                self._inputs[before]
+                if is_tied
+                else self._place(program.outputs[i], edge._replace(fixed=fixed))
+            )  # type: ignore[index]
+            self._link(found, slot, program.outputs[i], 1.0)
+            self._outputs.append(slot)
+
+    def decisions(self, labels: Sequence[int], is_frugal: bool = False) -> Decisions:
+        from_states = functools.cache(
+            lambda kind, slot, label, ndim: (
+                kind.fixed or Layout.from_states(kind.states[slot, label], ndim, self.grid)
+            )
+        )
+
+        def layout(slot: Slot | None, value: Value) -> Layout:
+            if slot is None:
+                return Layout.whole(value.ndim)
+            return from_states(self.nodes[slot.node], slot.number, labels[slot.node], value.ndim)
+
+        ops = {op: tuple(map(layout, slots, op.inputs + op.outputs)) for op, slots in self._op_slots.items()}
+        for op, node in self._op_nodes.items():
+            ops[op] = self.catalog[op].site(self.nodes[node].numbers[labels[node]]).layouts
+        return Decisions(
+            tuple(map(layout, self._inputs, self.program.inputs)),
+            tuple(map(layout, self._outputs, self.program.outputs)),
+            ops,
+            {value: layout(slot, value) for value, slot in self._storage.items()},
+            is_frugal,
+        )
+
+    def _place(self, value: Value, place: Place) -> Slot:
+        if place.may_be_pending and not can_be_pending(value):
+            place = place._replace(may_be_pending=False)
+        self.nodes.append(self._place_labels(value.shape, value.dtype, place))
+        return Slot(len(self.nodes) - 1, 0, place.may_be_pending)
+
+    def _link(
+        self, source: Slot | None, target: Slot, value: Value, trips: float, weight: float = _PASSING
+    ) -> None:
+        if source is not None and source.node != target.node:
+            kinds = self.nodes[source.node], source.number, self.nodes[target.node], target.number
+            link = self.links.setdefault(Link(*kinds, value.nbytes, trips, weight), len(self.links))
+            self.edges.append((source.node, target.node, link))
+
+    def _region(self, program: Program, inputs: Sequence[Slot], trips: float) -> list[Slot | None]:
+        """Adds the operations of `program`, and gives the slots of its results (None for constants)."""
+        readers = Counter([value for op in program.ops for value in op.inputs] + list(program.outputs))
+        at_peak, slots = _held_at_peak(program), {}
+
+        def define(value: Value, slot: Slot, is_held: bool) -> None:
+            """One reshard into storage then serves all readers."""
+            if readers[value] > 1 and (len(self.nodes[slot.node].seconds) > 1 or value.ndim):
+                weight = 0.0 if is_held else 1.0 if value in at_peak else _PASSING
+                stored = self._storage[value] = self._place(value, Place(weight, slot.may_be_pending))
+                self._link(slot, stored, value, trips, 1.0 if is_held else 0.0)
+                slot = stored
+            slots[value] = slot
+
+        for value, slot in zip(program.inputs, inputs):
+            define(value, slot, is_held=True)
+        for op in program.ops:
+            operands = [slots.get(value) for value in op.inputs]
+            if op.name in STRUCTURAL:
+                results = self._structural(op, operands, trips)
+            else:
+                weights = [1.0 if v in at_peak and readers[v] < 2 else _PASSING for v in op.outputs]
+                results = self._operation(op, operands, trips, weights)
+            for value, slot in zip(op.outputs, results):
+                define(value, slot, is_held=bool(op.regions))
+        return [slots.get(value) for value in program.outputs]
+
+    def _operation(
+        self, op: Op, operands: list[Slot | None], trips: float, weights: list[float]
+    ) -> list[Slot]:
+        choices = self.catalog[op]
+        is_owed = any([slot.may_be_pending for i in choices.rule.linear if (slot := operands[i])])
+        labels = self._op_labels(
+            choices, trips, () if choices.rule.work is Work.VIEW else tuple(weights), is_owed
+        )
+        node = self._op_nodes[op] = len(self.nodes)
+        self.nodes.append(labels)
+        for i, value in enumerate(op.inputs):
+            self._link(operands[i], Slot(node, i, False), value, trips)
+        pending = _pending_slots(labels)
+        return [Slot(node, i, pending[i]) for i in range(len(op.inputs), len(pending))]
+
+    def _structural(self, op: Op, operands: list[Slot | None], trips: float) -> list[Slot]:
+        inner = trips * expected_trips(op)
+        consts = op.params.get("consts", 0)
+        carries = op.params.get("carries", len(op.inputs) - consts) if op.name in ("scan", "while") else 0
+        entries: list[Slot] = []
+        for i, value in enumerate(op.inputs):
+            place = Place(
+                may_be_pending=op.name != "sharding_constraint"
+                and bool((s := operands[i]) and s.may_be_pending)
+            )
+            if op.name == "sharding_constraint":
+                fixed, open_dims = pinned_layout(op, self.grid)
+                place = Place(fixed=fixed, open_dims=open_dims)
+            elif op.name == "cond" and i == 0:
+                place = Place()
+            elif consts <= i < consts + carries:
+                place = Place(1.0, may_be_pending=True)
+            if op.name == "scan" and i >= consts + carries:
+                entry = self._place(op.regions[0].inputs[i], place._replace(stacked=value.shape[0]))._replace(
+                    number=1
+                )
+            else:
+                entry = self._place(value, place)
+            self._link(operands[i], entry, value, trips, 1.0 if op.regions else _PASSING)
+            entries.append(entry)
+        exits = entries[consts : consts + carries] if op.regions else list(entries)
+        inside = [slot._replace(number=0) for slot in entries[op.name == "cond" :]]
+        found = [self._region(region, inside, inner) for region in op.regions]
+        for region, results in list(zip(op.regions, found))[op.name == "while" :]:
+            for i, value in enumerate(region.outputs):
+                if i == len(exits):
+                    place = Place(1.0, may_be_pending=True, stacked=op.params.get("length"))
+                    exits.append(self._place(value, place)._replace(number=int(op.name == "scan")))
+                self._link(results[i], exits[i]._replace(number=0), value, inner)
+        self._op_slots[op] = [*entries, *exits]
+        return exits
+
+
+@functools.lru_cache(maxsize=4096)
+def _pending_slots(labels: Labels) -> list[bool]:
+    return (labels.states == PENDING).any((1, 2)).tolist()
+
+
+def _held_at_peak(program: Program) -> set[Value]:
+    """The values that are alive when the unsplit program holds most."""
+    last = {value: i for i, op in enumerate(program.ops) for value in op.inputs}
+    last.update(dict.fromkeys(program.outputs, len(program.ops)))
+    lives = [(value, i, last.get(value, i)) for i, op in enumerate(program.ops) for value in op.outputs]
+    change = [0] * (len(program.ops) + 2)
+    for value, born, dies in lives:
+        change[born] += value.nbytes
+        change[dies + 1] -= value.nbytes
+    peak = int(np.cumsum(change, dtype=float).argmax())
+    return {value for value, born, dies in lives if born <= peak <= dies}

@@ -1,0 +1,99 @@
+"""Labels the graph at least time plus a price on memory."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxshard.search.fold import repeated_classes
+from jaxshard.search.graph import Graph
+from jaxshard.search.labels import Link
+from jaxshard.search.minimize import minimize
+from jaxshard.search.prices import Prices
+
+_MOST_AXES_AT_ONCE = 3  # tables grow about 22 times with each axis
+_FOLD_ABOVE = (5000, 5000, 2500, 600)  # nodes, by number of axes
+_POLISH_ABOVE = 0.005  # distance from the bound
+
+
+class Solution(NamedTuple):
+    labels: np.ndarray
+    energy: float
+    bound: float
+
+
+class Solver:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.sizes = graph, np.array(graph.grid.sizes, float)
+        self.prices, self.links = Prices(graph.catalog.machine), list(graph.links)
+        self.edges = np.array(graph.edges, np.int64).reshape(-1, 3)
+        self.classes = np.arange(len(graph.nodes))
+        if len(graph.nodes) > _FOLD_ABOVE[min(len(self.sizes), _MOST_AXES_AT_ONCE)]:
+            numbers = {kind: i for i, kind in enumerate(dict.fromkeys(graph.nodes))}
+            self.classes = repeated_classes(np.array([numbers[kind] for kind in graph.nodes]), self.edges)
+        _, first, self.members = np.unique(self.classes, return_index=True, return_counts=True)
+        self.kinds = [graph.nodes[node] for node in first]
+        folded = np.column_stack([self.classes[self.edges[:, :2]], self.edges[:, 2]])
+        self.folded_edges = [a.tolist() for a in np.unique(folded, axis=0, return_counts=True)]
+
+    def solve(self, price: float) -> Solution:
+        """`price` is in seconds for each byte held."""
+        if len(self.sizes) <= _MOST_AXES_AT_ONCE:
+            best = self._among([np.arange(len(kind.seconds)) for kind in self.kinds], price)
+        else:
+            best = Solution(np.zeros(len(self.kinds), int), np.inf, 0.0)
+        improved = len(self.sizes) > 1
+        while improved and best.energy > best.bound * (1 + _POLISH_ABOVE):
+            before = best.energy
+            for axis in np.argsort(-self.sizes, kind="stable"):
+                found = self._among(self._freeing(axis, best.labels), price)
+                if found.energy < best.energy:
+                    best = found._replace(bound=best.bound)
+            improved = best.energy < before * (1 - _POLISH_ABOVE)
+        return best._replace(labels=best.labels[self.classes])
+
+    def costs(self, labels: np.ndarray, price: float) -> tuple[np.ndarray, np.ndarray]:
+        """What each node and each edge of the unfolded graph adds to the energy."""
+        nodes = np.array(
+            [kind.seconds[x] + price * kind.held[x] for kind, x in zip(self.graph.nodes, labels)]
+        )
+        cases = np.column_stack([self.edges[:, 2], labels[self.edges[:, :2]]])
+        distinct, inverse = np.unique(cases, axis=0, return_inverse=True)
+        found = [self._table(self.links[link], [a], [b], price)[0, 0] for link, a, b in distinct]
+        return nodes, np.array(found)[inverse.ravel()]
+
+    def _freeing(self, axis: int, labels: np.ndarray) -> list[np.ndarray]:
+        """For each class, the labels that differ from its present one along `axis` at most."""
+        others, known = np.arange(len(self.sizes)) != axis, {}
+        for kind, label in dict.fromkeys(zip(self.kinds, labels.tolist())):
+            states = kind.states[:, :, others]
+            known[kind, label] = np.flatnonzero((states == states[:, label, None]).all((0, 2)))
+        return [known[case] for case in zip(self.kinds, labels.tolist())]
+
+    def _among(self, allowed: list[np.ndarray], price: float) -> Solution:
+        unary = [
+            n * (kind.seconds + price * kind.held)[some]
+            for kind, n, some in zip(self.kinds, self.members, allowed)
+        ]
+        names, tables, pairs = [some.tobytes() for some in allowed], {}, []
+        for (a, b, link), count in zip(*self.folded_edges):
+            key = link, count, names[a], names[b]
+            if key not in tables:
+                tables[key] = count * self._table(self.links[link], allowed[a], allowed[b], price)
+            pairs.append((a, b, tables[key]))
+        picks, energy, bound = minimize(unary, pairs)
+        return Solution(np.array([some[pick] for some, pick in zip(allowed, picks)], int), energy, bound)
+
+    def _table(
+        self, link: Link, rows: np.ndarray | list[int], columns: np.ndarray | list[int], price: float
+    ) -> np.ndarray:
+        sources, targets = (
+            link.source.states[link.source_slot, rows],
+            link.target.states[link.target_slot, columns],
+        )
+        table = link.trips * self.prices.seconds(sources, targets, link.nbytes)
+        if price:
+            copied = link.nbytes / np.where(targets >= 0, self.sizes, 1).prod(-1)
+            table += price * link.weight * copied * (sources[:, None] != targets).any(-1)
+        return table
