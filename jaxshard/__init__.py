@@ -1,7 +1,7 @@
 """Splits a single-device JAX function over many devices, with a plan you can read."""
 
 from jaxshard import collectives
-from jaxshard.api.parallelize import parallelize
+from jaxshard.decorator import parallelize
 from jaxshard.errors import ShardingError
 from jaxshard.hardware import Hardware
 from jaxshard.plan import Plan

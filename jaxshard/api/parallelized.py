@@ -1,4 +1,4 @@
-"""`parallelize`, and the function that it gives."""
+"""The function that `parallelize` gives."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import types
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,10 +18,9 @@ from jaxshard.api.arguments import Binder, Structure, Tree, struct_of
 from jaxshard.api.executable import Executable
 from jaxshard.api.options import Options
 from jaxshard.api.planner import Planned, Planner
-from jaxshard.api.tracing import NO_MESH, Traced, auto_axes, trace_call, under
+from jaxshard.api.tracing import Traced, auto_axes, trace_call
 from jaxshard.api.transforms import transformable
 from jaxshard.errors import ShardingError
-from jaxshard.hardware import Hardware
 from jaxshard.plan import Plan
 
 # The settings that change what a function traces to.
@@ -78,7 +77,9 @@ class Parallelized:
                 glance = context, treedef, [x.sharding for x in leaves], [x.aval for x in leaves]
                 if self._latest is not None and self._latest[0] == glance:
                     return self._latest[1](leaves)
-        arrays, structure = self._bind(args, kwargs)
+        return self._call(*self._bind(args, kwargs), context, glance)
+
+    def _call(self, arrays: list[Any], structure: Structure, context: Any, glance: Any) -> Any:
         outlines = tuple(map(_outline, arrays))
         key = context, structure, outlines, None if context[1].empty else meshes.context_mesh()
         if (call := self._calls.get(key)) is None:
@@ -214,49 +215,3 @@ def _on(mesh: Any) -> contextlib.AbstractContextManager[Any]:
 def _run_on(mesh: Any, run: Callable[..., list[Any]], *arrays: Any) -> list[Any]:
     with _on(mesh):
         return run(*arrays)
-
-
-@overload
-def parallelize(fn: Callable[..., Any], **options: Any) -> Parallelized: ...
-@overload
-def parallelize(fn: None = None, **options: Any) -> Callable[[Callable[..., Any]], Parallelized]: ...
-def parallelize(  # type: ignore[misc]
-    fn: Callable[..., Any] | None = None,
-    mesh: Mesh | AbstractMesh | None = None,
-    *,
-    in_shardings: Any = None,
-    out_shardings: Any = None,
-    donate_argnums: int | Sequence[int] = (),
-    donate_argnames: str | Sequence[str] = (),
-    static_argnums: int | Sequence[int] = (),
-    static_argnames: str | Sequence[str] = (),
-    memory_limit: float | str | None = None,
-    hardware: Hardware | str | None = None,
-    exchange_groups: int | None = None,
-    plan: Any = None,
-    strict: bool = False,
-) -> Any:
-    """Splits a single-device function over the devices. Without `fn`, gives a decorator.
-
-    Args:
-        mesh: default: that of `jax.set_mesh`, the pins or the arguments, else the best over all devices.
-        in_shardings, out_shardings: pins, as pytree prefixes of PartitionSpec or NamedSharding; None is free.
-        donate_argnums, donate_argnames, static_argnums, static_argnames: as for `jax.jit`.
-        memory_limit: bytes, or a size such as "16GiB", on each device. Default: the hardware's memory.
-        hardware: a `Hardware`, or a name such as "h100" or "tpu-v5e". Default: from the devices.
-        exchange_groups: pairwise exchange around experts. None decides by cost, 1 never, G forces G groups.
-        plan: a `Plan` or its file, to use with no search.
-        strict: raise where an operation has no rule and would run on whole operands.
-    """
-    options = Options(
-        mesh, in_shardings, out_shardings, memory_limit, hardware, exchange_groups, plan, strict
-    )
-
-    def decorate(fn: Callable[..., Any]) -> Parallelized:
-        if not callable(fn):
-            raise ShardingError(f"parallelize takes a function first, not {fn!r}. Give options by keyword.")
-        return Parallelized(
-            fn, Binder(fn, (static_argnums, static_argnames), (donate_argnums, donate_argnames)), options
-        )
-
-    return decorate if fn is None else decorate(fn)

@@ -1,0 +1,44 @@
+"""What most tests share: meshes, hardware that makes tiny programs split, and the comparison."""
+
+import math
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+import jaxshard
+from jaxshard.api.checking import compare
+
+# With free links, splitting pays even for the small arrays of a test.
+FREE_LINKS = jaxshard.Hardware(flops=1e9, memory_bandwidth=1e9, link_bandwidth=1e15, link_latency=0.0)
+
+
+def mesh_of(*shape, names="xyzw"):
+    return Mesh(np.array(jax.devices()[: math.prod(shape)]).reshape(shape), tuple(names[: len(shape)]))
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def integers(seed, high, *shape):
+    return np.random.default_rng(seed).integers(0, high, shape).astype(np.int32)
+
+
+def assert_same(got, want, tolerance=1e-4):
+    assert jax.tree.structure(got) == jax.tree.structure(want)
+    paths, wanted = zip(*jax.tree.leaves_with_path(want))
+    found = jax.tree.leaves(got)
+    assert [(a.shape, a.dtype) for a in found] == [(a.shape, a.dtype) for a in wanted]
+    compare(found, wanted, [jax.tree_util.keystr(path) for path in paths], tolerance)
+
+
+def split_like_one_device(fn, *args, tolerance=1e-4, **options):
+    """Runs `fn` split and on one device, asserts that they agree, and gives the plan."""
+    step = jaxshard.parallelize(fn, **{"mesh": mesh_of(8), "hardware": FREE_LINKS, **options})
+    assert_same(step(*args), jax.jit(fn)(*args), tolerance)
+    return step.plan(*args)
+
+
+def kinds(plan):
+    return {collective.kind for collective in plan.collectives}
