@@ -18,7 +18,8 @@ from jaxshard.units import parse_bytes
 class Hardware:
     """One device, in FLOP/s, bytes/s, bytes/s, seconds and bytes.
 
-    The two link figures may be dicts by mesh axis. `memory=None` sets no limit.
+    The two link figures may be dicts by mesh axis. `memory=None` sets no limit. `overlaps` says whether
+    a device can compute while it sends.
     """
 
     flops: float
@@ -26,6 +27,7 @@ class Hardware:
     link_bandwidth: float | Mapping[str, float]
     link_latency: float | Mapping[str, float]
     memory: int | None = None
+    overlaps: bool = True
 
     def __post_init__(self) -> None:
         for name in ("flops", "memory_bandwidth", "link_bandwidth", "link_latency"):
@@ -58,7 +60,7 @@ PROFILES = {
     "h200": Hardware(9.9e14, 4.8e12, 3.7e11, 1e-5, 141 * 10**9),
     "b200": Hardware(2.25e15, 8e12, 7.4e11, 1e-5, 192 * 10**9),
     # One of eight host devices that share two cores.
-    "cpu": Hardware(1.5e10, 2e9, 1e9, 2e-4),
+    "cpu": Hardware(1.5e10, 2e9, 1e9, 2e-4, overlaps=False),
 }
 _GPUS_IN_NODE = 8
 _BETWEEN_NODES = {"a100": 2.5e10, "h100": 5e10, "h200": 5e10, "b200": 5e10}  # bytes/s for each GPU
@@ -110,11 +112,16 @@ class Machine:
     memory_bandwidth: float
     bandwidths: tuple[float, ...]
     latencies: tuple[float, ...]
+    overlaps: bool = True
 
     @staticmethod
     def of(hardware: Hardware, grid: Grid) -> Machine:
-        links = (_by_axis(hardware, name, grid.names) for name in ("link_bandwidth", "link_latency"))
-        return Machine(grid, hardware.flops, hardware.memory_bandwidth, *links)
+        bandwidths, latencies = (
+            _by_axis(hardware, n, grid.names) for n in ("link_bandwidth", "link_latency")
+        )
+        return Machine(
+            grid, hardware.flops, hardware.memory_bandwidth, bandwidths, latencies, hardware.overlaps
+        )
 
     def bandwidth(self, axes: Axes) -> float:
         return min(self.bandwidths[self.grid.names.index(axis)] for axis in axes)
