@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxshard.hardware import Hardware
+from jaxshard.plan import file
 from jaxshard.plan.records import Collective, Donation, Fallback, Held, Leaf, Line, TableUpdate
 
 
@@ -41,6 +42,15 @@ class Plan:
     @property
     def communication_seconds(self) -> float:
         return sum(line.communication_seconds for line in self.lines)
+
+    def save(self, path: file.AnyPath) -> None:
+        """Writes the whole plan as JSON, atomically. `parallelize(plan=path)` runs it with no search."""
+        file.save(self, path)
+
+    @classmethod
+    def load(cls, path: file.AnyPath) -> Plan:
+        """Needs no devices: the mesh comes back abstract."""
+        return file.load(cls, path)
 
     def __str__(self) -> str:
         rows = [f"{leaf.path}: {leaf.layout} {leaf.note}" for leaf in self.arguments]
