@@ -42,8 +42,8 @@ def losses(step: Callable[..., Any], state: Any, batch: np.ndarray, steps: int =
 def main() -> None:
     jax.config.update("jax_num_cpu_devices", 8)
     jax.config.update("jax_default_matmul_precision", "highest")
-    tokenizer = Tokenizer.from_file(hf_hub_download(gpt2_model.REPOSITORY, "tokenizer.json"))
-    weights, prompt = gpt2_model.published_weights(), tokenizer.encode(PROMPT).ids
+    tokenizer = Tokenizer.from_file(hf_hub_download(gpt2_model.REPOSITORY, "tokenizer.json")).compile()
+    weights, prompt = gpt2_model.published_weights(), list(tokenizer.encode(PROMPT).ids)
     window = np.resize(np.int32(prompt), (1, 24))
 
     forward = jaxshard.parallelize(gpt2_model.logits)

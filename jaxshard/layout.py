@@ -7,9 +7,9 @@ and the padding holds anything.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from jax.sharding import PartitionSpec
@@ -23,8 +23,7 @@ PENDING = -2
 Axes = tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Grid:
+class Grid(NamedTuple):
     """The mesh axes that have more than one device."""
 
     names: Axes
@@ -35,7 +34,8 @@ class Grid:
         axes = {name: size for name, size in mesh.shape.items() if size > 1}
         return Grid(tuple(axes), tuple(axes.values()))
 
-    def count(self, axes: Iterable[str]) -> int:
+    def count(self, axes: Iterable[str]) -> int:  # type: ignore[override]
+        """The number of devices along these axes together."""
         return math.prod([self.sizes[self.names.index(axis)] for axis in axes])
 
     def in_order(self, axes: Iterable[str]) -> Axes:
@@ -78,6 +78,7 @@ class Layout(NamedTuple):
     def with_dim(self, dim: int, axes: Axes) -> Layout:
         return Layout((*self.dims[:dim], axes, *self.dims[dim + 1 :]), self.pending)
 
+    @functools.lru_cache(maxsize=1 << 14)  # noqa: B019
     def local_shape(self, shape: Shape, grid: Grid) -> Shape:
         return tuple([-(-size // grid.count(axes)) if axes else size for size, axes in zip(shape, self.dims)])
 

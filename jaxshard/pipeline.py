@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from jaxshard.problem import Decisions, Problem
@@ -20,7 +22,7 @@ from jaxshard.simplify import ALTERNATIVES
 _WORTHWHILE = 0.98  # an alternative must take at most this share of the time
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Compilation:
     program: Program
     alternatives: tuple[str, ...]  # the optional rewrites that `program` has been through
@@ -55,6 +57,19 @@ class Compilation:
         return (self.excess, self.schedule.seconds) < (other.excess, _WORTHWHILE * other.schedule.seconds)
 
 
+@contextlib.contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """Planning makes millions of objects that form no cycles, and scanning them took a third of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_cycle_collection()
 def compile_program(program: Program, problem: Problem, report: Callable[[str], None]) -> Compilation:
     """The best plan for a simplified program; the smallest, if none fits."""
     catalog = Catalog(problem.machine)
@@ -87,6 +102,10 @@ def scheduled(
 def _searched(
     program: Program, alternatives: tuple[str, ...], problem: Problem, catalog: Catalog
 ) -> Compilation:
-    finish = functools.partial(scheduled, program, alternatives, problem, catalog=catalog)
-    decisions, gap = search(program, problem, catalog, lambda decisions: finish(decisions).usage.peak)
-    return finish(decisions, gap=gap)
+    finish = functools.lru_cache(maxsize=2)(
+        lambda found: scheduled(program, alternatives, problem, found, catalog)
+    )
+    decisions, gap = search(program, problem, catalog, lambda found: finish(found).usage.peak)
+    compilation = finish(decisions)
+    compilation.gap = gap
+    return compilation

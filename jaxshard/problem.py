@@ -28,7 +28,7 @@ class Problem:
     exchange_groups: int | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Decisions:
     """A layout for everything. The schedule follows from these alone."""
 

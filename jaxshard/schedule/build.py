@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,7 +19,9 @@ from jaxshard.layout import Axes, Grid, Layout
 from jaxshard.problem import Decisions
 from jaxshard.program import Op, Program, Shape, Value
 from jaxshard.rules.catalog import STRUCTURAL, Catalog
+from jaxshard.rules.maps import local_trips
 from jaxshard.rules.rule import Work
+from jaxshard.rules.site import Site
 from jaxshard.schedule.steps import Buffer, Schedule, Step, without_unused
 from jaxshard.source import Source
 from jaxshard.traffic import Transfer, transfers_of
@@ -43,6 +46,9 @@ def _hop_runner(
     return run, () if hop.is_local else transfers_of(run, [shard], grid)
 
 
+_hop_seconds = functools.lru_cache(maxsize=1 << 12)(hop_seconds)
+
+
 class _Scheduler:
     def __init__(self, decisions: Decisions, catalog: Catalog) -> None:
         self.decisions, self.catalog = decisions, catalog
@@ -59,7 +65,7 @@ class _Scheduler:
     ) -> Schedule:
         """With no `outputs` given, results stay as they are made."""
         arguments = self._define(program.inputs, inputs)
-        for self.clock, op in enumerate(program.ops):  # noqa: B020
+        for self.clock, op in enumerate(program.ops):
             self._operation(op)
         readers = {value: op.source for op in reversed(program.ops) for value in op.inputs}
         results = []
@@ -100,8 +106,21 @@ class _Scheduler:
                 self._add_transfers(
                     step, transfers, f"{op.name} across the split of {max(inputs or outputs, key=_size)}"
                 )
+            if op.name == "map":
+                step = self._with_whole_body(step, site)
         step.has_effects = op.has_effects
         self.steps.append(step)
+
+    def _with_whole_body(self, step: Step, site: Site) -> Step:
+        """Each device runs its trips of a `map` alone. As a schedule, the body's time and memory count."""
+        body, trips = site.op.params["body"], local_trips(site)
+        whole = lambda values: tuple(Layout.whole(value.ndim) for value in values)
+        ops = {op: whole(op.inputs + op.outputs) for op in body.walk()}
+        unsplit = Decisions(whole(body.inputs), whole(body.outputs), ops, {})
+        run = lambda turn, *shards: site.bind(*shards, turn=turn, length=trips)
+        return dataclasses.replace(
+            step, run=run, seconds=0.0, site=None, bodies=(build(body, unsplit, self.catalog),), trips=trips
+        )
 
     def _add_transfers(self, step: Step, transfers: tuple[Transfer, ...], reason: str) -> None:
         step.transfers, step.reason = transfers, reason
@@ -142,7 +161,7 @@ class _Scheduler:
             if hop.after not in copies:
                 before, after = copies[hop.before], Buffer.of(value, hop.after, self.grid)
                 run, transfers = _hop_runner(hop, value.shape, value.dtype, self.grid)
-                seconds = hop_seconds(hop, value.shape, itemsize, self.machine)
+                seconds = _hop_seconds(hop, value.shape, itemsize, self.machine)
                 step = Step(hop.kind, run, (before,), (after,), source, Work.FUSED, seconds, hop=hop)
                 if transfers:
                     step.work, step.transfers, step.reason = (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -22,7 +23,8 @@ def search(
     program: Program, problem: Problem, catalog: Catalog, peak_of: Callable[[Decisions], float]
 ) -> Found:
     graph = Graph(program, problem.boundary, catalog)
-    decide = lambda labels, is_frugal: graph.decisions(labels.tolist(), is_frugal)
+    remembered = functools.lru_cache(maxsize=2)(graph.decisions)
+    decide = lambda labels, is_frugal: remembered(tuple(labels.tolist()), is_frugal)
     outcome = fit(Solver(graph), problem.memory_limit, lambda *case: peak_of(decide(*case)))
     gap = max(outcome.seconds / outcome.bound - 1, 0.0) if outcome.bound > 0 else None
     return Found(decide(outcome.labels, outcome.is_frugal), gap)

@@ -22,6 +22,7 @@ def rewrite(program: Program, replacement: Rewrite) -> Program:
         if inputs != op.inputs or regions != op.regions:
             op, changed = dataclasses.replace(op, inputs=inputs, regions=regions), True
         results = replacement(builder, op)
+        changed |= results is not None
         if results is None:
             results = builder.add(op)
         if results is not op.outputs:
@@ -30,3 +31,20 @@ def rewrite(program: Program, replacement: Rewrite) -> Program:
     if not changed:
         return program
     return builder.finish(program.inputs, [renamed.get(value, value) for value in program.outputs])
+
+
+def in_regions(program: Program, change: Callable[[Program], Program]) -> Program:
+    """Applies `change` to every region, innermost first, and then to `program`."""
+    ops = list(program.ops)
+    for i, op in enumerate(ops):
+        if op.regions and (regions := tuple(in_regions(inner, change) for inner in op.regions)) != op.regions:
+            ops[i] = dataclasses.replace(op, regions=regions)
+    return change(program if tuple(ops) == program.ops else dataclasses.replace(program, ops=tuple(ops)))
+
+
+def where_named(name: str, replacement: Rewrite) -> Callable[[Program], Program]:
+    """A pass that offers `replacement` the operations with this name, and is quick if there are none."""
+    offer = lambda builder, op: replacement(builder, op) if op.name == name else None
+    return lambda program: (
+        rewrite(program, offer) if any(op.name == name for op in program.walk()) else program
+    )
