@@ -39,7 +39,10 @@ _CALLS = {
     "remat_opt": "fwd_jaxpr",
 }
 # The plan decides where values lie, so an operation that only places or marks one is its operand.
-_IDENTITIES = {"copy", "device_put", "name", "stop_gradient", "reshard", "random_clone", "layout_constraint"}
+_IDENTITIES = {
+    *("copy", "device_put", "reshard", "layout_constraint", "relayout", "with_memory_space_constraint"),
+    *("name", "stage", "stop_gradient", "random_clone"),
+}
 _MESH_PARAMETERS = ("sharding", "out_sharding")
 
 

@@ -35,6 +35,14 @@ def _dot(op: Op, *, dimension_numbers: Any, **_: Any) -> Rule:
     return Rule(([left, right], [result]), summed=summed, flops=2 * depth * op.outputs[0].size)
 
 
+@builtin("scaled_dot")
+def _scaled_dot(op: Op, *, dimension_numbers: Any, **_: Any) -> Rule:
+    """Each operand comes with a scale for every block of its contracted dimensions, which stay whole."""
+    left, right, result = _product_factors(op, dimension_numbers)
+    depth = math.prod(op.inputs[0].shape[dim] for dim in dimension_numbers[0][0])
+    return Rule(([left, right] * 2, [result]), flops=2 * depth * op.outputs[0].size)
+
+
 @builtin("ragged_dot_general")
 def _ragged_dot(op: Op, *, ragged_dot_dimension_numbers: Any, **_: Any) -> Rule | None:
     """Splits like a plain product, by rows with the group sizes clipped, or by groups."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from jaxshard.program import Op, Value
 from jaxshard.rules.elementwise import elementwise
 from jaxshard.rules.rule import Rule, Work, all_whole, builtin, dims
 from jaxshard.rules.site import Site
+from jaxshard.trace import Bind
 
 _FLOPS_A_DRAW = 100
 
@@ -45,24 +46,25 @@ def _fold_in(op: Op, **_: Any) -> Rule:
     return elementwise(op, flops_each=_FLOPS_A_DRAW) if _is_threefry(op.inputs[0]) else all_whole(op)
 
 
-@builtin("random_split", "random_gamma", "random_poisson")
-def _for_each_key(op: Op, **_: Any) -> Rule:
-    keys = op.inputs[0]
+@builtin("random_gamma", "random_poisson")
+def _rejection_sampler(op: Op, **_: Any) -> Rule:
+    """One key's draws stay together: JAX numbers them inside the primitive, always from zero."""
+    keys, flops = op.inputs[0], 10 * _FLOPS_A_DRAW * op.outputs[0].size
     if not _is_threefry(keys):
-        return all_whole(op)
-    # A rejection loop need not end on padding.
-    even = () if op.name == "random_split" else range(keys.ndim)
-    return _by_key(op, keys, even=even, flops=_FLOPS_A_DRAW * op.outputs[0].size)
+        return all_whole(op, flops=flops)
+    return _by_key(op, keys, even=range(keys.ndim), flops=flops)  # the loop need not end on padding
 
 
-@builtin("random_bits")
-def _bits(op: Op, *, shape: Sequence[int], **params: Any) -> Rule:
+@builtin("random_bits", "raw_bits", "random_split")
+def _hash_of_position(op: Op, *, shape: Sequence[int], **params: Any) -> Rule:
     """Partitionable Threefry hashes each element's row-major position, so a shard needs only its own."""
     (keys,), result = op.inputs, op.outputs[0]
     flops = _FLOPS_A_DRAW * result.size
     if not _is_threefry(keys):
         return all_whole(op, flops=flops)
-    if not getattr(op.apply, "partitionable_threefry") or len(op.outputs) > 1 or params.get("order"):  # noqa: B009
+    # One hash gives two words. Where an element needs more, JAX derives further keys.
+    words_each = len(op.outputs) * max(result.dtype.itemsize // 4, 1)
+    if not cast(Bind, op.apply).partitionable_threefry or words_each > 2 or params.get("order"):
         return _by_key(op, keys, flops=flops)
 
     def run(site: Site, key: Any) -> Sequence[Any]:
@@ -73,11 +75,13 @@ def _bits(op: Op, *, shape: Sequence[int], **params: Any) -> Rule:
         high, low = threefry2x32_p.bind(
             spread(words[..., 0]), spread(words[..., 1]), *_counters(site, len(shape))
         )
+        if op.name == "random_split":
+            return [jax.random.wrap_key_data(jnp.stack([high, low], -1), impl=jax.random.key_impl(key))]
         if result.dtype.itemsize == 8:
             return [high.astype(result.dtype) << 32 | low.astype(result.dtype)]
-        return [(high ^ low).astype(result.dtype)]
+        return [word.astype(result.dtype) for word in ([high, low] if words_each == 2 else [high ^ low])]
 
-    return Rule(([dims(keys)], [dims(result)]), flops=flops, work=Work.FUSED, run=run)
+    return Rule(([dims(keys)], [dims(result)] * len(op.outputs)), flops=flops, work=Work.FUSED, run=run)
 
 
 def _counters(site: Site, rank: int) -> tuple[Any, Any]:

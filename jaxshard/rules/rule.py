@@ -60,19 +60,22 @@ class Rule:
     always_exchanges: bool = False  # `run` communicates even when nothing is split
     is_fallback: bool = False
 
+    def __post_init__(self) -> None:
+        # Names are found by hash: `==` between a NumPy integer and a tuple gives an array.
+        for names in ("summed", "whole", "even", "exchanged", "unshared"):
+            object.__setattr__(self, names, frozenset(getattr(self, names)))
+
     def ways(self, op: Op) -> list[Way]:
         """The first way keeps everything whole."""
         values, operands = op.inputs + op.outputs, len(op.inputs)
         ways = [Way((WHOLE,) * len(values))]
         if any(value.size == 0 for value in values):
             return ways
-        factors = self._factors(op)
-        for name in dict.fromkeys(name for names in factors for name in names):
+        named = [_dims_by_name(names, value) for names, value in zip(self._factors(op), values)]
+        for name in dict.fromkeys(name for found in named for name in found):
             if name is None or name in self.whole:
                 continue
-            states = [_dim_named(name, names, value) for names, value in zip(factors, values)]
-            if max(states) == WHOLE:
-                continue
+            states = [found.get(name, WHOLE) for found in named]
             if name in self.summed:
                 pending = [i for i in range(operands, len(values)) if states[i] == WHOLE]
                 for i in pending + ([] if self.accumulator is None else [self.accumulator]):
@@ -97,6 +100,12 @@ class Rule:
                 f"{op.source}: the rule for {op.name} is {self.notation!r}, which does not fit "
                 f"{list(op.inputs)} -> {list(op.outputs)}. Name each dimension of each operand and result."
             )
+        for names in ([name for name in names if name is not None] for names in factors):
+            if len(set(names)) < len(names):
+                raise ShardingError(
+                    f"{op.source}: the rule for {op.name} is {self.notation!r}, which gives two dimensions "
+                    "of one array the same name. Write `_` for those that stay whole."
+                )
         return factors
 
 
@@ -105,8 +114,8 @@ def _parse(term: str, value: Value) -> Factors:
     return [*range(len(named) - value.ndim, 0), *named] if term.startswith("...") else named
 
 
-def _dim_named(name: Hashable, names: Factors, value: Value) -> int:
-    return next((dim for dim, other in enumerate(names) if other == name and value.shape[dim] > 1), WHOLE)
+def _dims_by_name(names: Factors, value: Value) -> dict[Hashable, int]:
+    return {name: dim for dim, name in enumerate(names) if value.shape[dim] > 1}
 
 
 def can_be_pending(value: Value) -> bool:

@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxshard.collectives.halo import Piece, fetch_rows
@@ -69,7 +71,10 @@ def _split(op: Op, *, sizes: Sequence[int], axis: int) -> Rule:
 
 @builtin("slices")
 def _slices(op: Op, *, boxes: Sequence[Box]) -> Rule:
-    """Several slices of one array. Those that overlap along a split dimension share their halo."""
+    """Several slices of one array. Those that overlap along a split dimension share their halo.
+
+    A single row cannot be split: it comes from the device that holds it, as a pending sum.
+    """
     (value,) = op.inputs
     cut = [dim for dim in range(value.ndim) if any(out.shape[dim] != value.shape[dim] for out in op.outputs)]
 
@@ -77,17 +82,22 @@ def _slices(op: Op, *, boxes: Sequence[Box]) -> Rule:
         crossed = [dim for dim in site.split_dims(0) if dim in cut]
         shapes = [site.local_shape(1 + i) for i in range(len(boxes))]
         starts = [list(box[0]) for box in boxes]
-        steps = lambda i: tuple(shapes[i][dim] * boxes[i][2][dim] for dim in crossed)
-        origin = lambda i: tuple(boxes[i][0][dim] // max(x.shape[dim], 1) for dim in crossed)
+        # How far each device's part is from the last one's; 0 for a single row.
+        steps = lambda i: tuple(shapes[i][d] * boxes[i][2][d] * bool(site.axes(1 + i, d)) for d in crossed)
+        owners = lambda i: tuple(boxes[i][0][dim] // x.shape[dim] for dim in crossed)
         results: dict[int, Any] = {}
-        key = lambda i: (steps(i), origin(i))
-        for _, grouped in itertools.groupby(sorted(range(len(boxes)), key=key), key):
+        key = lambda i: (steps(i), owners(i))
+        for (moves, ranks), grouped in itertools.groupby(sorted(range(len(boxes)), key=key), key):
             group, window = list(grouped), x
-            for dim, step in zip(crossed, steps(group[0])):
-                first = min(starts[i][dim] for i in group)
-                end = max(starts[i][dim] + step - boxes[i][2][dim] + 1 for i in group)
-                stop = max(boxes[i][1][dim] for i in group)
-                window = fetch_window(site, 0, window, dim, first, step, end - first, stop=stop)
+            for dim, step, owner in zip(crossed, moves, ranks):
+                if step:
+                    first = min(starts[i][dim] for i in group)
+                    end = max(starts[i][dim] + step - boxes[i][2][dim] + 1 for i in group)
+                    stop = max(boxes[i][1][dim] for i in group)
+                    window = fetch_window(site, 0, window, dim, first, step, end - first, stop=stop)
+                else:
+                    first = owner * x.shape[dim]
+                    window = jnp.where(lax.axis_index(site.axes(0, dim)) == owner, window, 0)
                 for i in group:
                     starts[i][dim] -= first
             for i in group:
@@ -96,12 +106,11 @@ def _slices(op: Op, *, boxes: Sequence[Box]) -> Rule:
                 results[i] = lax.slice(window, starts[i], limits, strides)
         return [results[i] for i in range(len(boxes))]
 
-    # A single row cannot be split, and every device would need it.
-    thin = [dim for dim in cut if any(out.shape[dim] == 1 for out in op.outputs)]
+    is_row = lambda dim: [out.shape[dim] == 1 for out in op.outputs]
     return Rule(
         ([dims(value)], [dims(value)] * len(boxes)),
-        exchanged=cut,
-        whole=thin,
+        exchanged=[dim for dim in cut if not all(is_row(dim))],
+        summed=[dim for dim in cut if any(is_row(dim))],
         linear=[0],
         work=Work.FUSED,
         touches=range(1, 1 + len(boxes)),
@@ -146,16 +155,21 @@ def _pad(op: Op, *, padding_config: Sequence[tuple[int, int, int]]) -> Rule:
         config = list(padding_config)
         for dim in set(site.split_dims(-1)).intersection(changed):
             (before, _, gap), rows = config[dim], site.local_shape(-1)[dim]
-            x, widths = fetch_dilated(site, x, dim, -int(before), rows, rows, int(gap) + 1, fill)
-            config[dim] = (*widths, gap)
+            if site.axes(0, dim):
+                x, widths = fetch_dilated(site, x, dim, -int(before), rows, rows, int(gap) + 1, fill)
+                config[dim] = (*widths, gap)
+            else:  # a single row, which every device has
+                along = [rows if d == dim else 1 for d in range(x.ndim)]
+                row = lax.broadcasted_iota(np.int32, along, dim) + site.offset(-1, dim)
+                x, config[dim] = jnp.where(row == before, x, fill), (0, 0, 0)
         return site.bind(x, fill, padding_config=tuple(config))
 
     in_phase = lambda dim: lambda parts: -(-result.shape[dim] // parts) % (padding_config[dim][2] + 1) == 0
     return Rule(
         ([dims(value), []], [dims(result)]),
-        exchanged=changed,
-        whole=[dim for dim in changed if min(value.shape[dim], result.shape[dim]) <= 1],
-        fits={dim: in_phase(dim) for dim in changed},
+        exchanged=[dim for dim in changed if value.shape[dim] > 1],
+        whole=[dim for dim in changed if result.shape[dim] == 1],
+        fits={dim: in_phase(dim) for dim in changed if value.shape[dim] > 1},
         linear=[0, 1],
         work=Work.FUSED,
         run=run,

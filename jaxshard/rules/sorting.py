@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxshard.collectives.halo import Piece, fetch_rows
+from jaxshard.collectives.rounds import resized
 from jaxshard.program import Op
 from jaxshard.rules.rule import Rule, builtin, dims
 from jaxshard.rules.site import Site
@@ -24,24 +26,25 @@ def _sort(op: Op, *, dimension: int, num_keys: int, **_: Any) -> Rule:
     size = x.shape[dimension]
 
     def run(site: Site, *shards: Any) -> Sequence[Any]:
-        if not site.axes(0, dimension):
+        if not (axes := site.axes(0, dimension)):
             return site.bind(*shards)
-        # The position as a last key makes the order total, so that ties end where a stable sort puts them.
-        columns = [*shards[:num_keys], site.positions(0, dimension), *shards[num_keys:]]
-        columns = _columnsort(
-            [jnp.moveaxis(a, dimension, -1) for a in columns], num_keys + 1, site.axes(0, dimension)
-        )
+        parts, rows = site.parts(0, dimension), site.local_shape(0)[dimension]
+        height = rows + -rows % math.lcm(2, parts)
+        column = lambda a: resized(jnp.moveaxis(a, dimension, -1), height, x.ndim - 1)
+        positions = site.positions(0, dimension)
+        # A first key sends padding to the end. The position, as a last key, puts ties in a stable order.
+        first = [~column(positions < size)] if height * parts > size else []
+        keys = [*first, *map(column, shards[:num_keys]), column(positions)]
+        columns = _columnsort([*keys, *map(column, shards[num_keys:])], len(keys), axes)[len(first) :]
         del columns[num_keys]
-        return [jnp.moveaxis(a, -1, dimension) for a in columns]
+        starts = range(0, rows * parts, rows)
+        dealt = (fetch_rows([a], [Piece(0, 0, size)], starts, rows, x.ndim - 1, axes) for a in columns)
+        return [jnp.moveaxis(a, -1, dimension) for a in dealt]
 
     return Rule(
         ([dims(x)] * len(op.inputs), [dims(x)] * len(op.outputs)),
         exchanged=[dimension],
-        fits={
-            dimension: lambda parts: (
-                size % math.lcm(2 * parts, parts**2) == 0 and size >= 2 * parts * (parts - 1) ** 2
-            )
-        },
+        fits={dimension: lambda parts: size >= 2 * parts * (parts - 1) ** 2},
         flops=_FLOPS_A_COMPARISON * x.size * math.log2(max(size, 2)),
         repeats={dimension: _COLUMNSORT_PASSES},
         run=run,
@@ -75,20 +78,26 @@ def _columnsort(arrays: list[Any], keys: int, axes: tuple[str, ...]) -> list[Any
 @builtin("top_k")
 def _top_k(op: Op, *, k: int, axis: int, **_: Any) -> Rule:
     (value,) = op.inputs
+    size = value.shape[axis]
 
     def run(site: Site, x: Any) -> Sequence[Any]:
         if not (axes := site.axes(0, axis)):
             return site.bind(x)
-        best, indices = site.bind(x)
+        # No value ranks below every NaN on every backend, so padding is not masked but outnumbered.
+        spare = -size % site.parts(0, axis)
+        best, indices = site.bind(x, k=k + spare)
+        indices += site.offset(0, axis)
+        if spare:
+            real_first = lax.sort((indices >= size, best, indices), axis)[1:]
+            best, indices = (resized(a, k, axis) for a in real_first)
         gathered = lambda a: lax.all_gather(a, axes, axis=axis, tiled=True)
         best, picks = site.bind(gathered(best))
-        return [best, jnp.take_along_axis(gathered(indices + site.offset(0, axis)), picks, axis, mode="clip")]
+        return [best, jnp.take_along_axis(gathered(indices), picks, axis, mode="clip")]
 
     return Rule(
         ([dims(value)], [dims(value, [axis])] * 2),
         exchanged=[axis],
-        even=[axis],  # no value ranks below every NaN on every backend, so padding cannot be masked
-        fits={axis: lambda parts: k * parts <= value.shape[axis]},
+        fits={axis: lambda parts: k + -size % parts <= -(-size // parts)},
         flops=_FLOPS_A_COMPARISON * value.size,
         run=run,
     )
