@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxshard.hardware import Machine
 from jaxshard.pipeline import Compilation
+from jaxshard.plan.pin_costs import pin_costs
+from jaxshard.plan.places import listings, portable
 from jaxshard.plan.records import Collective, Donation, Fallback, Held, Leaf, Line
 from jaxshard.schedule.donation import written_in_place
-from jaxshard.schedule.steps import Buffer
+from jaxshard.schedule.steps import Buffer, Step
 
 _MEMORY_SAMPLES = 200
 _LARGEST_VALUES = 8
@@ -29,6 +31,10 @@ def describe(
     in_place = written_in_place(schedule, boundary)
     result_notes = {i: f"replaces {argument_paths[before]}" for i, before in boundary.successors.items()}
     by_step = compilation.usage.by_step
+    steps = list(schedule.walk())
+    places = {source: str(source) for source in {step.source for step, _ in steps}}
+    names = {place: portable(place) for place in set(places.values())}
+    place_of = lambda step: names[places[step.source]]
     return {
         "seconds": schedule.seconds,
         "peak_bytes": compilation.usage.peak,
@@ -40,17 +46,24 @@ def describe(
             schedule.outputs, result_paths, {**result_notes, **dict.fromkeys(boundary.outputs, "pinned")}
         ),
         "collectives": tuple(
-            Collective(*transfer, trips, str(step.source), step.reason)
-            for step, trips in schedule.walk()
+            Collective(*transfer, trips, place_of(step), step.reason)
+            for step, trips in steps
             for transfer in step.transfers
         ),
         "fallbacks": fallbacks(compilation),
         "donations": _donations(compilation, argument_paths, result_paths),
-        "lines": _lines(compilation),
+        "lines": _lines(steps, compilation.problem.machine, place_of),
         "memory": tuple(
             int(part.max()) for part in np.array_split(by_step, min(_MEMORY_SAMPLES, len(by_step)))
         ),
         "held_at_peak": held_at_peak(compilation, argument_paths),
+        "pin_costs": pin_costs(
+            steps,
+            {schedule.inputs[i]: argument_paths[i] for i in notes},
+            {schedule.outputs[i]: result_paths[i] for i in boundary.outputs},
+        ),
+        "exchanges": (),
+        "listings": listings(names),
     }
 
 
@@ -58,7 +71,7 @@ def fallbacks(compilation: Compilation) -> tuple[Fallback, ...]:
     if not compilation.problem.machine.grid.names:
         return ()
     return tuple(
-        Fallback(step.name, str(step.source), sum(buffer.nbytes for buffer in step.inputs))
+        Fallback(step.name, portable(str(step.source)), sum(buffer.nbytes for buffer in step.inputs))
         for step in compilation.schedule.every_step()
         if step.site and step.site.rule.is_fallback
     )
@@ -70,7 +83,8 @@ def held_at_peak(compilation: Compilation, argument_paths: Sequence[str]) -> tup
     origins.update({buffer: step.source for step in schedule.steps for buffer in step.outputs})
     largest = (life.buffer for life in compilation.usage.at_peak()[:_LARGEST_VALUES])
     return tuple(
-        Held(repr(buffer), buffer.nbytes, str(origins.get(buffer, "a constant"))) for buffer in largest
+        Held(repr(buffer), buffer.nbytes, portable(str(origins.get(buffer, "a constant"))))
+        for buffer in largest
     )
 
 
@@ -97,12 +111,13 @@ def _donations(
     return tuple(found)
 
 
-def _lines(compilation: Compilation) -> tuple[Line, ...]:
+def _lines(
+    steps: Sequence[tuple[Step, int]], machine: Machine, place_of: Callable[[Step], str]
+) -> tuple[Line, ...]:
     costs: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0, 0])
-    machine, name_of = compilation.problem.machine, functools.cache(str)
-    for step, trips in compilation.schedule.walk():
-        if step.seconds:
-            cost, waiting = costs[name_of(step.source)], 0.0
+    for step, trips in steps:
+        if step.seconds or step.transfers:
+            cost, waiting = costs[place_of(step)], 0.0
             for _, axes, count in step.transfers:
                 waiting += machine.transfer_seconds(axes, count)
                 cost[2] += count * trips

@@ -64,6 +64,10 @@ class Line:
     communication_seconds: float
     wire_bytes: int
 
+    @property
+    def seconds(self) -> float:
+        return self.compute_seconds + self.communication_seconds
+
 
 @dataclass(frozen=True)
 class Held:
@@ -72,3 +76,42 @@ class Held:
     layout: str
     bytes: int
     source: str  # a line, or an argument's path
+
+
+@dataclass(frozen=True)
+class PinCost:
+    """What a call spends on moving a value out of, or into, a layout that the caller fixed."""
+
+    subject: str  # the path of an argument or a result, or the line of a pin inside the function
+    bytes: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The lines of one of the user's files that the plan speaks of, as they were when it was made."""
+
+    file: str
+    numbers: tuple[int, ...]
+    texts: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Span:
+    """A stretch of one device's time in a pairwise exchange."""
+
+    activity: str  # "send", "compute" or "return"
+    step: int
+    start: float  # seconds into the exchange
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """A grouped pairwise exchange, standing for all that are alike."""
+
+    source: str
+    axes: tuple[str, ...]
+    groups: int
+    count: int  # in one call
+    spans: tuple[Span, ...]

@@ -1,0 +1,219 @@
+"""A plan as HTML: no scripts, nothing fetched, and the colours of the page around it."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterable, Sequence
+from importlib import resources
+from typing import Any
+
+from jaxshard.plan import figures
+from jaxshard.plan.folding import Leaves
+from jaxshard.plan.markup import Markup, joined, tag
+from jaxshard.plan.reading import Reading, counted, percent
+from jaxshard.plan.records import Line, Listing
+from jaxshard.units import format_bytes, format_seconds
+
+_FIRST_ROWS = 12  # of a long table, before the reader asks for all
+_HEAD = (
+    '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+    '<meta name="color-scheme" content="light dark"><style>body { margin: 2em auto; padding: 0 1em; '
+    "max-width: 1000px }</style>"
+)
+
+
+def document(reading: Reading) -> str:
+    head = tag("head", Markup(_HEAD), tag("title", reading.title))
+    return f"<!doctype html>\n{tag('html', head, tag('body', Markup(fragment(reading))), lang='en')}\n"
+
+
+def fragment(reading: Reading) -> str:
+    style = resources.files("jaxshard.plan").joinpath("page.css").read_text("utf-8")
+    sections = {
+        "What to try next": reading.advice and tag("ul", [tag("li", text) for text in reading.advice]),
+        "Arguments and results": _layouts(reading),
+        "Your source": _source(reading),
+        "Collectives": _collectives(reading),
+        "Pairwise exchange": _exchanges(reading),
+        "Memory over the call": _memory(reading),
+    }
+    # The last two classes stop a notebook from typesetting the user's dollar signs.
+    return str(
+        tag(
+            "div.jaxshard-plan.tex2jax_ignore.mathjax_ignore",
+            tag("style", Markup(" ".join(style.split()))),
+            tag("div.title", reading.title),
+            _verdict(reading),
+            [
+                tag("details", tag("summary.heading", name), body, open="")
+                for name, body in sections.items()
+                if body
+            ],
+        )
+    )
+
+
+def _verdict(reading: Reading) -> Markup:
+    plan = reading.plan
+    waiting, seconds = plan.communication_seconds, plan.seconds
+    card = lambda name, figure, bar, remark: tag("div", name, tag("b", figure), bar, tag("div.quiet", remark))
+    return tag(
+        "div.verdict",
+        card("Time", format_seconds(seconds), _bar(seconds, compute=seconds - waiting, send=waiting),
+             "predicted for one call on the busiest device"),
+        card("Communication", percent(waiting, seconds), _bar(seconds, send=waiting), reading.traffic),
+        card("Peak memory", format_bytes(plan.peak_bytes), _bar(plan.memory_limit, held=plan.peak_bytes),
+             reading.against_limit),
+    )  # fmt: skip
+
+
+def _layouts(reading: Reading) -> list[Any]:
+    grid = reading.machine.grid
+    axes = dict(zip(grid.names, grid.sizes))
+    drawn = figures.drawn_axes(axes)
+
+    def cells(row: Leaves) -> list[Any]:
+        picture = None if row.like else figures.placement(row.first, drawn)
+        return [row.path, row.layout, picture, format_bytes(row.bytes), row.remark]
+
+    key = "Colours match each block of an array to the devices (dots) that hold it. Grey is whole on every device."
+    if drawn != axes:
+        key += f" The mesh is drawn as {' by '.join(map(str, drawn.values()))}."
+    return [
+        tag("p.quiet", key),
+        [
+            _table(
+                {
+                    name: "code",
+                    "Layout": "code.whole",
+                    "Array, devices": "text",
+                    "On a device": "number",
+                    "": "quiet",
+                },
+                list(map(cells, rows)),
+                [row.bytes for row in rows],
+            )
+            for name, rows in (("Argument", reading.arguments), ("Result", reading.results))
+            if rows
+        ],
+        [tag("p.quiet", text) for text in (reading.other_results, *reading.table_updates) if text],
+    ]
+
+
+def _source(reading: Reading) -> list[Markup]:
+    plan = reading.plan
+    costs = {line.source: line for line in plan.lines}
+    most = max((line.seconds for line in plan.lines), default=0)
+
+    def row(number: int, text: str, cost: Line | None, is_after_gap: bool) -> Markup:
+        figures_ = cost and [
+            tag("td.meter", _bar(most, compute=cost.compute_seconds, send=cost.communication_seconds)),
+            tag("td.number", format_seconds(cost.seconds)),
+            tag("td.number", format_bytes(cost.wire_bytes) if cost.wire_bytes else None),
+        ]
+        code = tag("td.number.quiet", number), tag("td.code.listed", text)
+        return tag("tr.gap" if is_after_gap else "tr", code, figures_ or tag("td", colspan=3))
+
+    def listed(listing: Listing) -> Markup:
+        found = [costs.get(f"{listing.file}:{number}") for number in listing.numbers]
+        seconds = sum(cost.seconds for cost in found if cost)
+        gaps = [False] + [b - a > 1 for a, b in zip(listing.numbers, listing.numbers[1:])]  # noqa: RUF007
+        texts = textwrap.dedent("\n".join(listing.texts)).split("\n")
+        name = reading.short(f"{listing.file}:1").removesuffix(":1")
+        return tag(
+            "details",
+            tag("summary", tag("span.code", name), f", {percent(seconds, plan.seconds)} of the time"),
+            tag("div.scroll", tag("table.listing", map(row, listing.numbers, texts, found, gaps))),
+            open="" if seconds >= plan.seconds / 10 else None,
+        )
+
+    if not plan.listings:
+        return []
+    parts = [_key(compute="computing", send="communicating")]
+    parts[0] = tag(
+        "p.quiet", parts[0], "Each line's time and bytes received include its gradient's, in every layer."
+    )
+    parts += map(listed, plan.listings)
+    if "" in costs and costs[""].seconds >= plan.seconds / 200:
+        parts.append(
+            tag("p.quiet", f"{percent(costs[''].seconds, plan.seconds)} of the time has no line of yours.")
+        )
+    return parts
+
+
+def _collectives(reading: Reading) -> Markup | None:
+    if not (rows := reading.collectives):
+        return None
+    columns = {
+        "Kind": "code.whole",
+        "Axes": "code.whole",
+        "Received": "number",
+        "Launches": "number",
+        "Time": "number",
+    }
+    seconds = list(map(reading.seconds_of, rows))
+    cells = [
+        [
+            c.kind,
+            "*".join(c.axes),
+            format_bytes(c.bytes),
+            f"{c.count:,}",
+            format_seconds(time),
+            c.source,
+            c.reason,
+        ]
+        for c, time in zip(rows, seconds)
+    ]
+    return _table({**columns, "Line": "code.whole", "Reason": "text"}, cells, seconds)
+
+
+def _exchanges(reading: Reading) -> list[Any]:
+    parts: list[Any] = []
+    for exchange in reading.plan.exchanges:
+        words = (
+            f"{exchange.groups} groups on {'*'.join(exchange.axes)}, {counted(exchange.count, 'time')} a call"
+        )
+        parts += [
+            tag("p", tag("span.code", reading.short(exchange.source)), " ", words),
+            figures.timeline(exchange),
+        ]
+    key = _key(**{"send": "sending tokens", "compute": "computing", "return": "returning results"})
+    return parts and [tag("p.quiet", key, "One device's predicted time, step by step."), parts]
+
+
+def _memory(reading: Reading) -> list[Markup]:
+    plan = reading.plan
+    cells = [
+        [held.layout, format_bytes(held.bytes), reading.short(held.source)] for held in plan.held_at_peak
+    ]
+    columns = {"Largest at the peak": "code.whole", "On a device": "number", "From": "code"}
+    return [figures.memory_chart(plan.memory, plan.memory_limit), _table(columns, cells, [])]
+
+
+def _table(columns: dict[str, str], rows: Sequence[Sequence[Any]], weights: Sequence[float]) -> Markup:
+    """`columns` maps titles to classes. Of many rows the heaviest show, and the rest open below them."""
+
+    def table(chosen: Iterable[int]) -> Markup:
+        head = tag(
+            "tr", [tag("th.number" if kind == "number" else "th", title) for title, kind in columns.items()]
+        )
+        body = [
+            tag("tr", [tag(f"td.{kind}", cell) for cell, kind in zip(rows[i], columns.values())])
+            for i in sorted(chosen)
+        ]
+        return tag("div.scroll", tag("table", head, body))
+
+    if len(rows) <= 1.5 * _FIRST_ROWS:
+        return table(range(len(rows)))
+    ranked = sorted(range(len(rows)), key=lambda i: -weights[i])
+    rest = tag("summary.quiet", counted(len(rows) - _FIRST_ROWS, "smaller row"))
+    return joined([table(ranked[:_FIRST_ROWS]), tag("details", rest, table(ranked[_FIRST_ROWS:]))])
+
+
+def _bar(whole: float | None, **parts: float) -> Markup:
+    shares = {kind: min(part / whole, 1) for kind, part in parts.items() if whole and part > 0}
+    return tag("div.bar", [tag(f"span.{kind}", style=f"width:{share:.1%}") for kind, share in shares.items()])
+
+
+def _key(**names: str) -> Markup:
+    return joined([tag(f"span.swatch.{kind}"), name, ". "] for kind, name in names.items())
