@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxshard.collectives.rounds import AxisName, fewest_rounds, mine, resized, rows_at
+from jaxshard.collectives.rounds import AxisName, fewest_rounds, mine, permute, resized, rows_at
 
 
 class Piece(NamedTuple):
@@ -98,7 +98,7 @@ def _send(shards: Sequence[Any], turn: list[_Run], axis: int, axis_name: AxisNam
     wanted = [offsets[run.buffer] + run.start for run in turn]
     sent = [min(start, pool.shape[axis] - longest) for start in wanted]
     start = mine({run.sender: first for run, first in zip(turn, sent)}, axis_name)
-    received = lax.ppermute(rows_at(pool, start, longest, axis), axis_name, [run[:2] for run in turn])
+    received = permute(rows_at(pool, start, longest, axis), axis_name, [run[:2] for run in turn])
     return received, [a - b for a, b in zip(wanted, sent)]
 
 

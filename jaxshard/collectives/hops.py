@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxshard.collectives.rounds import fewest_rounds, mine, resized, rows_at
+from jaxshard.collectives.rounds import fewest_rounds, mine, permute, resized, rows_at
 from jaxshard.collectives.routes import Hop
 from jaxshard.layout import Grid, Layout
 from jaxshard.program import Shape
@@ -70,7 +70,7 @@ def _move_tiles(x: jax.Array, hop: Hop, local: Shape, grid: Grid) -> jax.Array:
         start = mine({sender: held for sender, _, held, _ in turn}, hop.axes)
         arrived = lax.dynamic_slice(x, list(start), tile)
         if any(sender != receiver for sender, receiver, *_ in turn):
-            arrived = lax.ppermute(arrived, hop.axes, [message[:2] for message in turn])
+            arrived = permute(arrived, hop.axes, [message[:2] for message in turn])
         corners = {receiver: corner for _, receiver, _, corner in turn}
         start = list(mine(corners, hop.axes))
         if len(corners) < len(places):

@@ -50,6 +50,21 @@ def fewest_rounds(pairs: Sequence[Pair]) -> list[list[int]]:
     return list(rounds.values())
 
 
+def permute(x: Any, axis_name: AxisName, pairs: Sequence[Pair]) -> jax.Array:
+    """`lax.ppermute` with ranks as `lax.axis_index` counts them. JAX's own takes axes in mesh order only."""
+    given = axes_of(axis_name)
+    ordered = tuple(axis for axis in jax.sharding.get_abstract_mesh().axis_names if axis in given)
+    if len(ordered) < len(given):  # traced for its cost, with no mesh
+        ordered = given
+    ranks = np.arange(lax.axis_size(given)).reshape([lax.axis_size(axis) for axis in ordered])
+    renamed = ranks.transpose([ordered.index(axis) for axis in given]).ravel().tolist()
+    return lax.ppermute(x, ordered, [(renamed[sender], renamed[receiver]) for sender, receiver in pairs])
+
+
+def axes_of(axis_name: Any) -> tuple[str, ...]:
+    return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+
+
 def mine(by_rank: Sequence[int] | np.ndarray | dict[int, Any], axis_name: AxisName) -> Any:
     """This device's entry of a table; known when tracing if all agree. Ranks missing from a dict get any."""
     if isinstance(by_rank, dict):

@@ -7,10 +7,15 @@ from collections.abc import Callable
 
 from jaxshard.hardware import Machine
 from jaxshard.schedule.merge import merge_collectives
+from jaxshard.schedule.overlap import Overlapper
 from jaxshard.schedule.steps import Schedule
 
 
 def improve(schedule: Schedule, machine: Machine, exchange_groups: int | None) -> Schedule:
+    if exchange_groups != 1 and (machine.overlaps or exchange_groups):
+        overlapper = Overlapper(machine, exchange_groups)
+        schedule = everywhere(schedule, overlapper)
+        overlapper.check()
     return everywhere(schedule, lambda region: merge_collectives(region, machine))
 
 
