@@ -21,6 +21,10 @@ _MOST_GROUPS = 16  # when choosing by cost: the steps are unrolled, and each is 
 _WORTHWHILE = 0.9  # of the region's plain time. Transfers slow the work beside them, which is not priced
 
 
+class NoExchange(ShardingError):
+    """A forced number of groups applies nowhere in this schedule, though it may in another candidate."""
+
+
 class Overlapper:
     """The pass. It is called on each body, and remembers what became of a forced number of groups."""
 
@@ -56,7 +60,7 @@ class Overlapper:
             "the plan has no all_to_all. Pin the tokens and the experts' weights to the same mesh axis "
             "with in_shardings, if the search does not split both"
         )
-        raise ShardingError(
+        raise NoExchange(
             f"exchange_groups={self.groups} needs work between two all_to_alls that treats each token alone, "
             f"but {why}. With exchange_groups=None it is used only where it applies."
         )
