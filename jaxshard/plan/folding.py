@@ -34,7 +34,7 @@ class Leaves(NamedTuple):
         return ", ".join(filter(None, [f"{self.copies:,} arrays" * (self.copies > 1), self.first.note]))
 
 
-def fold_leaves(leaves: Sequence[Leaf]) -> list[Leaves]:
+def fold_leaves(leaves: Sequence[Leaf], mirrors: bool = True) -> list[Leaves]:
     groups: dict[Hashable, list[Leaf]] = defaultdict(list)
     for leaf in leaves:
         name = leaf.path if len(leaves) <= _FEW else tuple(_NUMBER.split(leaf.path)[::2])
@@ -43,7 +43,7 @@ def fold_leaves(leaves: Sequence[Leaf]) -> list[Leaves]:
         Leaves(path_of(leaf.path for leaf in group), group[0], len(group), group[0].bytes * len(group))
         for group in groups.values()
     ]
-    return rows if len(rows) <= _FEW else _without_mirrors(rows)
+    return _without_mirrors(rows) if mirrors and len(rows) > _FEW else rows
 
 
 def path_of(paths: Iterable[str]) -> str:

@@ -15,10 +15,9 @@ def tag(name: str, *children: Any, **attributes: Any) -> Markup:
     """`name` may carry classes, as in "td.number". Children may be nested iterables, and None is skipped."""
     element, *classes = name.split(".")
     attributes["class"] = " ".join(classes) or None
+    text = lambda value: html.escape(f"{value:.5g}" if isinstance(value, float) else str(value))
     written = "".join(
-        f' {key.replace("_", "-")}="{html.escape(f"{value:.5g}" if isinstance(value, float) else str(value))}"'
-        for key, value in attributes.items()
-        if value is not None
+        f' {key.replace("_", "-")}="{text(value)}"' for key, value in attributes.items() if value is not None
     )
     return Markup(f"<{element}{written}>{joined(children)}</{element}>")
 

@@ -28,7 +28,6 @@ def document(reading: Reading) -> str:
 
 
 def fragment(reading: Reading) -> str:
-    style = resources.files("jaxshard.plan").joinpath("page.css").read_text("utf-8")
     sections = {
         "What to try next": reading.advice and tag("ul", [tag("li", text) for text in reading.advice]),
         "Arguments and results": _layouts(reading),
@@ -37,20 +36,25 @@ def fragment(reading: Reading) -> str:
         "Pairwise exchange": _exchanges(reading),
         "Memory over the call": _memory(reading),
     }
-    # The last two classes stop a notebook from typesetting the user's dollar signs.
-    return str(
-        tag(
-            "div.jaxshard-plan.tex2jax_ignore.mathjax_ignore",
-            tag("style", Markup(" ".join(style.split()))),
-            tag("div.title", reading.title),
-            _verdict(reading),
-            [
-                tag("details", tag("summary.heading", name), body, open="")
-                for name, body in sections.items()
-                if body
-            ],
-        )
+    parts = [
+        tag("details", tag("summary.heading", name), body, open="") for name, body in sections.items() if body
+    ]
+    return _styled(tag("div.title", reading.title), _verdict(reading), parts)
+
+
+def side_by_side(names: Sequence[str], rows: Sequence[Sequence[str]], notes: Sequence[str]) -> str:
+    head = tag("tr", tag("th"), [tag("th.number", name) for name in names])
+    body = [tag("tr", tag("td", title), [tag("td.number", cell) for cell in cells]) for title, *cells in rows]
+    return _styled(
+        tag("div.scroll", tag("table.narrow", head, body)), [tag("p.quiet", note) for note in notes]
     )
+
+
+def _styled(*parts: Any) -> str:
+    style = resources.files("jaxshard.plan").joinpath("page.css").read_text("utf-8")
+    # The last two classes stop a notebook from typesetting the user's dollar signs.
+    root = "div.jaxshard-plan.tex2jax_ignore.mathjax_ignore"
+    return str(tag(root, tag("style", Markup(" ".join(style.split()))), parts))
 
 
 def _verdict(reading: Reading) -> Markup:
@@ -76,7 +80,7 @@ def _layouts(reading: Reading) -> list[Any]:
         picture = None if row.like else figures.placement(row.first, drawn)
         return [row.path, row.layout, picture, format_bytes(row.bytes), row.remark]
 
-    key = "Colours match each block of an array to the devices (dots) that hold it. Grey is whole on every device."
+    key = "A block's colour marks the devices (dots) that hold it. A grey array is whole on every device."
     if drawn != axes:
         key += f" The mesh is drawn as {' by '.join(map(str, drawn.values()))}."
     return [
@@ -117,7 +121,7 @@ def _source(reading: Reading) -> list[Markup]:
     def listed(listing: Listing) -> Markup:
         found = [costs.get(f"{listing.file}:{number}") for number in listing.numbers]
         seconds = sum(cost.seconds for cost in found if cost)
-        gaps = [False] + [b - a > 1 for a, b in zip(listing.numbers, listing.numbers[1:])]  # noqa: RUF007
+        gaps = [False] + [b - a > 1 for a, b in zip(listing.numbers, listing.numbers[1:])]
         texts = textwrap.dedent("\n".join(listing.texts)).split("\n")
         name = reading.short(f"{listing.file}:1").removesuffix(":1")
         return tag(

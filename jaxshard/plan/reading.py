@@ -125,7 +125,10 @@ class Reading:
             subject = costs[0].subject if len(costs) == 1 else f"{counted(len(costs), 'array')} of {name}"
             price = f"{format_bytes(size)} a call, {percent(seconds, self.plan.seconds)} of the time"
             if note == "as it arrived":
-                yield f"The layout of {subject} on arrival costs {price}. Try placing it from a plan of shapes."
+                yield (
+                    f"The layout in which {subject} arrived moves {price}. "
+                    "Try the `in_shardings` of a plan made from shapes alone."
+                )
             else:
                 yield f"The pin {f'on {subject}' if note else f'at {name}'} moves {price}. Try without it."
 
@@ -139,7 +142,7 @@ class Reading:
                 savings[argument_of(donation.path)] += donation.bytes
         for name, size in savings.most_common():
             if size >= _WORTH_A_MENTION * self.plan.peak_bytes > 0:
-                yield f"Donate {name}, if you do not need it after the call: it saves up to {format_bytes(size)}."
+                yield f"Donate {name} if you do not need it afterwards, to save up to {format_bytes(size)}."
         for donations in unused.values():
             largest = max(donations, key=lambda donation: donation.bytes)
             others = f" (and {len(donations) - 1} more)" if len(donations) > 1 else ""
