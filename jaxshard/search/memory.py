@@ -2,92 +2,91 @@
 
 from __future__ import annotations
 
-import bisect
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
+import scipy  # its submodules load on first use
 
 from jaxshard.search.solver import Solver
 
 _RAISES = 7  # eightfold each
 _BISECTIONS = 2
+_MIXTURES = 3
+_HOPELESS = 0.25  # labels that shed less than this share of the excess, by the search's count, are not walked
 
 
 class Outcome(NamedTuple):
     labels: np.ndarray
     is_frugal: bool
-    peak: float
+    peak: float  # by a walk of the schedule
     seconds: float  # by the search's own prices
-    bound: float  # no labels that hold as little take less
+    held: float  # likewise
 
 
-def fit(solver: Solver, limit: float | None, peak_of: Callable[[np.ndarray, bool], float]) -> Outcome:
-    """Gives the smallest outcome if none fits. `peak_of(labels, is_frugal)` walks the real schedule."""
+def fit(
+    solver: Solver, limit: float | None, peak_of: Callable[[np.ndarray, bool], float]
+) -> tuple[Outcome, float]:
+    """The outcome (the smallest, if none fits), and a bound on the seconds of any that holds as little."""
     fastest = solver.solve(0.0)
-    peak = peak_of(fastest.labels, False) if limit is not None else 0.0
-    over = smallest = Outcome(fastest.labels, False, peak, fastest.energy, fastest.bound)
+    peak = 0.0 if limit is None else peak_of(fastest.labels, False)
     if limit is None or peak <= limit:
-        return over
+        return Outcome(fastest.labels, False, peak, fastest.energy, 0.0), fastest.bound
+    bounds = {0.0: fastest.bound}
+    over = Outcome(fastest.labels, False, peak, *solver.totals(fastest.labels))
+    tried = [over]
 
-    def judged(labels: np.ndarray, price: float, bound: float) -> Outcome:
-        seconds, energy = (sum(part.sum() for part in solver.costs(labels, p)) for p in (0.0, price))
-        return Outcome(
-            labels, True, peak_of(labels, True), seconds, max(bound - energy + seconds, fastest.bound)
-        )
+    def judged(labels: np.ndarray, may_skip: bool = True) -> Outcome:
+        seconds, held = solver.totals(labels)
+        if may_skip and over.held - held < _HOPELESS * (over.peak - limit):
+            return Outcome(labels, True, over.peak - over.held + held, seconds, held)
+        tried.append(Outcome(labels, True, peak_of(labels, True), seconds, held))
+        return tried[-1]
 
-    def at(price: float) -> Outcome:
-        solution = solver.solve(price)
-        return judged(solution.labels, price, solution.bound)
+    def at(price: float, may_skip: bool = True) -> Outcome:
+        labels, _, bounds[price] = solver.solve(price)
+        return judged(labels, may_skip)
 
     high = max(fastest.energy, 1e-12) / peak / 64
-    for _ in range(_RAISES):
+    for raises in range(1, _RAISES + 1):
         high *= 8
-        if (found := at(high)).peak <= limit:
+        if (fitting := at(high, may_skip=raises < _RAISES)).peak <= limit:
             break
-        over, smallest = found, min(smallest, found, key=lambda outcome: outcome.peak)
+        over = fitting
     else:
-        return smallest
+        return min(tried, key=lambda outcome: outcome.peak), fastest.bound
     low = high / 8
     for _ in range(_BISECTIONS):
         price = math.sqrt(low * high)
         if (middle := at(price)).peak <= limit:
-            found, high = min(found, middle, key=lambda outcome: outcome.seconds), price
+            fitting, high = middle, price
         else:
             over, low = middle, price
-    # Folding gave all layers one label. Some of them can usually afford the faster one.
-    mixtures = _Mixtures(solver, found.labels, over.labels)
-    count = bisect.bisect(range(len(mixtures)), False, key=lambda i: peak_of(mixtures(i), True) > limit)
-    mixed = judged(mixtures(count - 1), 0.0, 0.0) if count else found
-    return mixed if mixed.peak <= limit and mixed.seconds < found.seconds else found
+    # A price moves all layers at once, though some of them can usually afford the faster labels.
+    mixture, share = (
+        _mixer(solver, fitting.labels, over.labels),
+        (limit - fitting.peak) / (over.peak - fitting.peak),
+    )
+    for _ in range(_MIXTURES):
+        labels = mixture(share)
+        if (labels == fitting.labels).all() or (mixed := judged(labels, may_skip=False)).peak <= limit:
+            break
+        share *= 0.9 * (limit - fitting.peak) / (mixed.peak - fitting.peak)
+    best = min((outcome for outcome in tried if outcome.peak <= limit), key=lambda outcome: outcome.seconds)
+    return best, max(bound - price * best.held for price, bound in bounds.items())
 
 
-class _Mixtures:
-    """Labels that adopt more and more connected pieces of `faster`, the most time for a byte first."""
-
-    def __init__(self, solver: Solver, fitting: np.ndarray, faster: np.ndarray) -> None:
-        self.fitting, self.faster = fitting, faster
-        differs, (sources, targets, _) = fitting != faster, solver.edges.T
-        joined = differs[sources] & differs[targets]
-        ends = sources[joined], targets[joined]
-        adjacency = sparse.coo_array((np.ones(joined.sum()), ends), shape=(len(fitting),) * 2)
-        count, self.pieces = sparse.csgraph.connected_components(adjacency, directed=False)
-        edge_pieces = self.pieces[np.where(differs[sources], sources, targets)]
-
-        def growth(price: float) -> np.ndarray:
-            (nodes, edges), (old_nodes, old_edges) = solver.costs(faster, price), solver.costs(fitting, price)
-            return np.bincount(self.pieces, nodes - old_nodes, count) + np.bincount(
-                edge_pieces, edges - old_edges, count
-            )
-
-        seconds = growth(0.0)
-        useful = np.flatnonzero(seconds < 0)
-        self.order = useful[np.argsort((growth(1.0) - seconds)[useful] / -seconds[useful], kind="stable")]
-
-    def __len__(self) -> int:
-        return len(self.order)
-
-    def __call__(self, last: int) -> np.ndarray:
-        return np.where(np.isin(self.pieces, self.order[: last + 1]), self.faster, self.fitting)
+def _mixer(solver: Solver, fitting: np.ndarray, faster: np.ndarray) -> Callable[[float], np.ndarray]:
+    """Adopts connected pieces of `faster`, the most time for a byte first, up to a share of all its bytes."""
+    differs, (sources, targets, _) = fitting != faster, solver.edges.T
+    joined = differs[sources] & differs[targets]
+    ends = sources[joined], targets[joined]
+    adjacency = scipy.sparse.coo_array((np.ones(joined.sum()), ends), shape=(len(fitting),) * 2)
+    count, pieces = scipy.sparse.csgraph.connected_components(adjacency, directed=False)
+    owners = np.concatenate([pieces, pieces[np.where(differs[sources], sources, targets)]])
+    seconds, held = (np.bincount(owners, row, count) for row in solver.costs(faster) - solver.costs(fitting))
+    useful = np.flatnonzero(seconds < 0)
+    order = useful[np.argsort(held[useful] / -seconds[useful], kind="stable")]
+    growth = np.maximum(held[order], 0).cumsum()
+    return lambda share: np.where(np.isin(pieces, order[growth <= share * held.sum()]), faster, fitting)

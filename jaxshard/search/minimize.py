@@ -2,7 +2,8 @@
 
 `_eliminate` removes nodes with at most two neighbours, exactly, by min-plus products. `_Messages`
 solves the rest by sequential tree-reweighted message passing (Kolmogorov, 2006), whose backward pass
-gives a lower bound on E. `_improve` then makes single-node moves.
+gives a lower bound on E. `_improve` then makes single-node moves, and `_improve_in_blocks` frees
+a whole forest of nodes at a time.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ Tables = dict[int, dict[int, np.ndarray]]  # both directions of each edge; rows 
 _GAP = 1e-3
 _MOST_PASSES = 60
 _PASSES_A_DECODING = 3
+_BLOCK_FAILURES = 4
 
 
 def minimize(
@@ -105,7 +107,39 @@ def _solve_core(costs: list[np.ndarray], tables: Tables) -> tuple[dict[int, int]
             best, least = labels, float(energy)
         if least - bound <= _GAP * least or has_stalled:
             break
+    random = np.random.default_rng(0)
+    failures = 0
+    while failures < _BLOCK_FAILURES and least - bound > _GAP * least:
+        best, energy = _improve_in_blocks(costs, tables, best, random.permutation(list(tables)).tolist())
+        failures, least = 0 if energy < least * (1 - 0.1 * _GAP) else failures + 1, energy
     return best, least, min(bound, least)
+
+
+def _improve_in_blocks(
+    costs: list[np.ndarray], tables: Tables, labels: dict[int, int], order: list[int]
+) -> tuple[dict[int, int], float]:
+    """Frees each node, in `order`, that closes no cycle of free nodes, and gives those their best labels."""
+    trees: dict[int, int] = {}
+
+    def root(node: int) -> int:
+        while trees[node] != node:
+            trees[node] = node = trees[trees[node]]
+        return node
+
+    for node in order:
+        roots = [root(other) for other in tables[node] if other in trees]
+        if len(set(roots)) == len(roots):
+            trees.update(dict.fromkeys([node, *roots], node))
+    allowed = {a: slice(None) if a in trees else slice(x, x + 1) for a, x in labels.items()}
+    number = {a: i for i, a in enumerate(tables)}
+    pairs = [
+        (number[a], number[b], t[allowed[a], allowed[b]])
+        for a in tables
+        for b, t in tables[a].items()
+        if a < b
+    ]
+    picks, energy, _ = minimize([costs[a][allowed[a]] for a in tables], pairs)
+    return {a: pick if a in trees else labels[a] for a, pick in zip(tables, picks)}, energy
 
 
 class _Messages:

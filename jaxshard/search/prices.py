@@ -17,17 +17,19 @@ from jaxshard.traffic import RECEIVED
 class Prices:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
-        self._known: dict[tuple[bytes, bytes], tuple[np.ndarray, np.ndarray]] = {}
+        self._known: dict[tuple[bytes, bytes], tuple[np.ndarray, ...]] = {}
 
-    def seconds(self, sources: np.ndarray, targets: np.ndarray, nbytes: float) -> np.ndarray:
-        """[source, target], for rows of states and a value of `nbytes` in all."""
+    def resharding(
+        self, sources: np.ndarray, targets: np.ndarray, nbytes: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The seconds, and the bytes of the new copy, by [source, target], for a value of `nbytes` in all."""
         key = sources.tobytes(), targets.tobytes()
         if key not in self._known:
             self._known[key] = self._rates(sources[:, None, :], targets[None, :, :])
-        latency, per_byte = self._known[key]
-        return latency + per_byte * nbytes
+        latency, per_byte, copied = self._known[key]
+        return latency + per_byte * nbytes, copied * nbytes
 
-    def _rates(self, source: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _rates(self, source: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, ...]:
         machine, sizes = self.machine, np.array(self.machine.grid.sizes, float)
         source, target = np.broadcast_arrays(source, target)
         count = lambda axes: np.where(axes, sizes, 1).prod(-1)
@@ -62,4 +64,4 @@ class Prices:
         copies = COPIES["all_to_all"] * moved.sum(-1) * share + LOCAL_SHARE * is_local.any(-1) / count(
             is_split
         )
-        return latency, per_byte + copies / machine.memory_bandwidth
+        return latency, per_byte + copies / machine.memory_bandwidth, changes.any(-1) / count(is_split)

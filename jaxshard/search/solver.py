@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -53,15 +53,20 @@ class Solver:
             improved = best.energy < before * (1 - _POLISH_ABOVE)
         return best._replace(labels=best.labels[self.classes])
 
-    def costs(self, labels: np.ndarray, price: float) -> tuple[np.ndarray, np.ndarray]:
-        """What each node and each edge of the unfolded graph adds to the energy."""
-        nodes = np.array(
-            [kind.seconds[x] + price * kind.held[x] for kind, x in zip(self.graph.nodes, labels)]
+    def costs(self, labels: np.ndarray) -> np.ndarray:
+        """The seconds and the held bytes of each node, and then of each edge, of the unfolded graph."""
+        width, (sources, targets, links) = int(labels.max(initial=0)) + 1, self.edges.T
+        cases, of_node = np.unique(self.classes * width + labels, return_inverse=True)
+        kinds = [(self.kinds[number], label) for number, label in zip(*np.divmod(cases, width))]
+        nodes = np.array([(kind.seconds[label], kind.held[label]) for kind, label in kinds])
+        cases, of_edge = np.unique(
+            (links * width + labels[sources]) * width + labels[targets], return_inverse=True
         )
-        cases = np.column_stack([self.edges[:, 2], labels[self.edges[:, :2]]])
-        distinct, inverse = np.unique(cases, axis=0, return_inverse=True)
-        found = [self._table(self.links[link], [a], [b], price)[0, 0] for link, a, b in distinct]
-        return nodes, np.array(found)[inverse.ravel()]
+        edges = [self._tables(self.links[c // width**2], [c // width % width], [c % width]) for c in cases]
+        return np.concatenate([nodes[of_node], np.reshape(edges, (-1, 2))[of_edge]]).T
+
+    def totals(self, labels: np.ndarray) -> list[float]:
+        return self.costs(labels).sum(1).tolist()
 
     def _freeing(self, axis: int, labels: np.ndarray) -> list[np.ndarray]:
         """For each class, the labels that differ from its present one along `axis` at most."""
@@ -80,20 +85,17 @@ class Solver:
         for (a, b, link), count in zip(*self.folded_edges):
             key = link, count, names[a], names[b]
             if key not in tables:
-                tables[key] = count * self._table(self.links[link], allowed[a], allowed[b], price)
+                seconds, held = self._tables(self.links[link], allowed[a], allowed[b])
+                tables[key] = count * (seconds + price * held)
             pairs.append((a, b, tables[key]))
         picks, energy, bound = minimize(unary, pairs)
         return Solution(np.array([some[pick] for some, pick in zip(allowed, picks)], int), energy, bound)
 
-    def _table(
-        self, link: Link, rows: np.ndarray | list[int], columns: np.ndarray | list[int], price: float
-    ) -> np.ndarray:
+    def _tables(self, link: Link, rows: Any, columns: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The seconds and the held bytes of a link, for these labels of its two ends."""
         sources, targets = (
             link.source.states[link.source_slot, rows],
             link.target.states[link.target_slot, columns],
         )
-        table = link.trips * self.prices.seconds(sources, targets, link.nbytes)
-        if price:
-            copied = link.nbytes / np.where(targets >= 0, self.sizes, 1).prod(-1)
-            table += price * link.weight * copied * (sources[:, None] != targets).any(-1)
-        return table
+        seconds, copied = self.prices.resharding(sources, targets, link.nbytes)
+        return link.trips * seconds, link.weight * copied
