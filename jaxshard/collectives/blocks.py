@@ -8,13 +8,14 @@ differ only in how blocks come and go. Each moves as many bytes as the collectiv
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxshard.collectives.rounds import AxisName, permute, rows_at
+from jaxshard.collectives.rounds import AxisName, axes_of, permute, rows_at
 
 
 class Passage(NamedTuple):
@@ -34,24 +35,24 @@ def step_order(groups: int, has_arrivals: bool) -> list[int]:
 
 
 def run_in_blocks(
-    work: Callable[[Any, Any, list[Any]], tuple[Any, Sequence[Any]]],
+    work: Callable[[Any, Any, list[Any]], tuple[Any, Sequence[tuple[Any, Passage]]]],
     shards: Sequence[Any],
     arrivals: Sequence[Passage],
-    departures: Sequence[Passage],
     axis_name: AxisName,
     groups: int,
 ) -> tuple[Any, list[Any]]:
     """The last state, and the result of each departure.
 
-    `work(state, number, blocks)` takes block `number` of each arrival. It gives the next state, and that
-    block of each departure's operand. The first state is None.
+    `work(state, number, blocks)` takes block `number` of each arrival. It gives the next state, and each
+    departure with that block of its operand. The first state is None.
     """
-    links = _Links(axis_name, groups)
+    links = _Links(axes_of(axis_name), groups)
     order = step_order(groups, bool(arrivals))
     receive = lambda step, held: [links.receive(step, *case) for case in zip(held, arrivals)]
-    send = lambda step, *lists: [links.send(step, *case) for case in zip(*lists, departures)]
-    shards, state, results = list(shards), None, [None] * len(departures)
-    blocks, leaving = receive(order[0], shards), []  # type: ignore[var-annotated]
+    send = lambda step: [links.send(step, *case) for case in zip_longest(leaving, results, departures)]
+    leaving: list[Any] = []
+    results: list[Any] = []
+    shards, state, blocks = list(shards), None, receive(order[0], shards)
     for i, step in enumerate(order):
         # Left free, XLA's GPU scheduler bunches the transfers together, away from the work.
         shards, blocks, leaving, results, state = lax.optimization_barrier(
@@ -60,10 +61,10 @@ def run_in_blocks(
         shards = [block if way.split_dim is None else x for x, block, way in zip(shards, blocks, arrivals)]
         following = receive(order[i + 1], shards) if i + 1 < groups else []
         if i:
-            results = send(order[i - 1], leaving, results)
+            results = send(order[i - 1])
         state, made = work(state, (links.group + groups - step) % groups, blocks)
-        blocks, leaving = following, list(made)
-    results = send(order[-1], leaving, results)
+        blocks, leaving, departures = following, [block for block, _ in made], [way for _, way in made]
+    results = send(order[-1])
     return state, [x.total() if isinstance(x, _Sum) else x for x in results]
 
 

@@ -37,13 +37,13 @@ def blockwise(region: Region, is_read_outside: Callable[[Buffer], bool]) -> Step
                 added(whole, block) if state < 0 else with_block(whole, block, number, groups, state)
                 for whole, block, state in zip(so_far or [None] * len(kept), made, kept.values())
             ]
-            return so_far, made[len(kept) :]
+            return so_far, list(zip(made[len(kept) :], departures))
 
         padded = [
             x if dim is None else resized(x, devices * step.outputs[0].shape[dim], dim)
             for x, step, (dim, _) in zip(shards, region.arrivals, arrivals)
         ]
-        wholes, results = run_in_blocks(work, padded, arrivals, departures, region.axes, groups)
+        wholes, results = run_in_blocks(work, padded, arrivals, region.axes, groups)
         return [x if x.dtype == b.value.dtype else x.astype(b.value.dtype) for x, b in zip(wholes, kept)] + [
             x if dim is None else resized(x, step.outputs[0].shape[dim], dim)
             for x, step, (_, dim) in zip(results, region.departures, departures)
