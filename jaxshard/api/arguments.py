@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxshard.errors import ShardingError
 
-ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, bool, int, float, complex)
+_ARRAYS = (
+    jax.Array,
+    jax.core.Tracer,
+    np.ndarray,
+    np.generic,
+    jax.ShapeDtypeStruct,
+    bool,
+    int,
+    float,
+    complex,
+)
 
 
-@dataclass(frozen=True)
-class Tree:
+class Tree(NamedTuple):
     """A pytree without its arrays. Other leaves, such as an Equinox module's functions, are part of it."""
 
     treedef: Any
@@ -25,8 +34,10 @@ class Tree:
     @staticmethod
     def of(tree: Any) -> tuple[list[Any], Tree]:
         leaves, treedef = jax.tree.flatten(tree)
-        others = tuple((i, leaf) for i, leaf in enumerate(leaves) if not is_array(leaf))
-        return [leaf for leaf in leaves if is_array(leaf)] if others else leaves, Tree(treedef, others)
+        if all(map(_is_array_type, set(map(type, leaves)))):
+            return leaves, Tree(treedef, ())
+        others = tuple([(i, leaf) for i, leaf in enumerate(leaves) if not is_array(leaf)])
+        return list(filter(is_array, leaves)), Tree(treedef, others)
 
     def fill(self, arrays: Iterable[Any], keep_others: bool = True) -> Any:
         leaves = list(arrays)
@@ -45,18 +56,26 @@ class Tree:
 
 
 def is_array(leaf: Any) -> bool:
-    return isinstance(leaf, ARRAYS) or hasattr(leaf, "__jax_array__") or isinstance(leaf, jax.core.Tracer)
+    return _is_array_type(type(leaf))  # type: ignore[arg-type]
 
 
-@dataclass(frozen=True)
-class Structure:
+@functools.lru_cache(maxsize=256)
+def _is_array_type(kind: type) -> bool:
+    return issubclass(kind, _ARRAYS)
+
+
+def result_name(path: Sequence[Any]) -> str:
+    return "result" + jax.tree_util.keystr(tuple(path))
+
+
+class Structure(NamedTuple):
     """Everything about a call but its arrays."""
 
     tree: Tree  # of the dynamic arguments: those with a position, then a dict of any that have none
     has_keywords: bool
     statics: tuple[tuple[int | str, type, Any], ...]
-    names: tuple[str, ...] = field(compare=False)  # of the dynamic arguments that have a position
-    donated: frozenset[int | str] = field(compare=False)  # among the dynamic arguments
+    names: tuple[str, ...]  # of the dynamic arguments that have a position
+    donated: frozenset[int | str]  # among the dynamic arguments
 
     def arguments(self, dynamic: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         """What to call the function with."""
@@ -69,13 +88,16 @@ class Structure:
                 kwargs[key] = value
         return args, kwargs
 
-    def paths(self) -> list[str]:
-        def name(first: Any, *rest: Any) -> str:
-            if first.idx < len(self.names):
-                return self.names[first.idx] + jax.tree_util.keystr(rest)
-            return rest[0].key + jax.tree_util.keystr(rest[1:])
+    def name_of(self, path: Sequence[Any]) -> str:
+        """A path in the dynamic arguments, such as `batch['x']`."""
+        if path and path[0].idx < len(self.names):
+            return self.names[path[0].idx] + jax.tree_util.keystr(tuple(path[1:]))
+        if len(path) > 1:
+            return path[1].key + jax.tree_util.keystr(tuple(path[2:]))
+        return "the keywords" if path else f"the arguments ({', '.join(self.names)})"
 
-        return [name(*path) for path in self.tree.key_paths()]
+    def paths(self) -> list[str]:
+        return list(map(self.name_of, self.tree.key_paths()))
 
     def donated_arrays(self) -> frozenset[int]:
         owner = lambda path: path[0].idx if path[0].idx < len(self.names) else path[1].key
@@ -101,40 +123,51 @@ class Binder:
             raise ShardingError(
                 f"The arguments {sorted(both, key=str)} are both static and donated. Choose one."
             )
+        self._roles = functools.cache(self._sort_out)
 
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], Structure]:
-        if kwargs:
-            bound = self.signature.bind(*args, **kwargs)
-            args, kwargs = bound.args, bound.kwargs
-        is_among = lambda chosen, key: key in chosen or (isinstance(key, int) and key - len(args) in chosen)
-        statics, positional, keywords, names, donated = [], [], {}, [], set()  # type: ignore[var-annotated]
-        for key, value in [*enumerate(args), *sorted(kwargs.items())]:
-            if is_among(self.static, key):
-                statics.append((key, type(value), value))
-                continue
-            if is_among(self.donated, key):
-                donated.add(len(positional) if isinstance(key, int) else key)
-            if isinstance(key, int):
-                positional.append(value)
-                names.append(self._name(key))
-            else:
-                keywords[key] = value
-        arrays, tree = Tree.of((*positional, keywords) if keywords else tuple(positional))
-        for key, value in [
-            *((key, value) for key, _, value in statics),
-            *((None, leaf) for _, leaf in tree.others),
-        ]:
+        positional, keywords, static, names, donated = self._roles(len(args), *kwargs)
+        given: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
+        dynamic = [given[key] for key in positional]
+        if keywords:
+            dynamic.append({key: given[key] for key in keywords})
+        arrays, tree = Tree.of(tuple(dynamic))
+        statics = tuple([(place, type(given[key]), given[key]) for place, key in static])
+        structure = Structure(tree, bool(keywords), statics, names, donated)
+        if statics or tree.others:
+            self._refuse_unhashable(structure)
+        return arrays, structure
+
+    def _sort_out(self, count: int, *keywords: str) -> tuple[Any, ...]:
+        """Which of `count` positions and `keywords` play which part. A call's values do not matter."""
+        bound = self.signature.bind(*range(count), **{key: key for key in keywords})
+        places: list[tuple[Any, Any]] = [*enumerate(bound.args), *sorted(bound.kwargs.items())]
+        is_among = lambda chosen, at: at in chosen or (isinstance(at, int) and at - len(bound.args) in chosen)
+        dynamic = [(place, key) for place, key in places if not is_among(self.static, place)]
+        return (
+            [key for place, key in dynamic if isinstance(place, int)],
+            [key for place, key in dynamic if isinstance(place, str)],
+            [(place, key) for place, key in places if is_among(self.static, place)],
+            tuple(self._name(place) for place, _ in dynamic if isinstance(place, int)),
+            frozenset(
+                i if isinstance(place, int) else place
+                for i, (place, _) in enumerate(dynamic)
+                if is_among(self.donated, place)
+            ),
+        )
+
+    def _refuse_unhashable(self, structure: Structure) -> None:
+        for place, *_, value in (*structure.statics, *((None, leaf) for _, leaf in structure.tree.others)):
             try:
                 hash(value)
             except TypeError:
                 what = (
-                    f"The static argument {self._name(key)}" if key is not None else "A leaf of the arguments"
+                    "A leaf of the arguments" if place is None else f"The static argument {self._name(place)}"
                 )
                 raise ShardingError(
                     f"{what} is a {type(value).__name__}, which is not hashable. Static values must be; "
                     "pass data as NumPy or JAX arrays, and not as static."
                 ) from None
-        return arrays, Structure(tree, bool(keywords), tuple(statics), tuple(names), frozenset(donated))
 
     def _name(self, key: int | str) -> str:
         if isinstance(key, str):
@@ -161,7 +194,15 @@ class Binder:
         return frozenset([*numbers, *names, *(self.positional[n] for n in numbers if 0 <= n < count)])
 
 
-def struct_of(array: Any) -> jax.ShapeDtypeStruct:
-    """Shape and dtype alone: a mesh must not leak into the trace."""
-    aval = jax.typeof(array)
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+def structs_of(arrays: Sequence[Any], structure: Structure) -> tuple[jax.ShapeDtypeStruct, ...]:
+    """Shapes and dtypes alone: a mesh must not leak into the trace."""
+    structs = []
+    for i, array in enumerate(arrays):
+        try:
+            aval = jax.typeof(array)
+        except (TypeError, OverflowError) as error:
+            raise ShardingError(
+                f"{structure.paths()[i]} is not a value that JAX can take. Convert it, or make it static. {error}"
+            ) from None
+        structs.append(jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type))
+    return tuple(structs)

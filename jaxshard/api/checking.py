@@ -9,6 +9,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental import multihost_utils
 from jax.extend import core
 
@@ -26,7 +27,27 @@ def to_host(array: Any) -> Any:
 
 def run_alone(closed: Any, arrays: Sequence[Any]) -> list[Any]:
     """Runs the traced function on one device, where its pins mean nothing."""
-    return jax.jit(lambda *xs: core.jaxpr_as_fun(closed)(*xs))(*map(_on_one_device, arrays))
+    run = lambda consts, *xs: jax.core.eval_jaxpr(_without_pins(closed.jaxpr), consts, *xs)
+    return jax.jit(run)(list(map(_on_one_device, closed.consts)), *map(_on_one_device, arrays))
+
+
+def _without_pins(part: Any) -> Any:
+    """A jaxpr, or a parameter that may be one, with its sharding constraints as copies."""
+    if isinstance(part, core.Jaxpr):
+        eqns = [
+            eqn.replace(primitive=lax.copy_p, params={})
+            if eqn.primitive.name == "sharding_constraint"
+            else eqn.replace(params={key: _in_each(value) for key, value in eqn.params.items()})
+            for eqn in part.eqns
+        ]
+        return part.replace(eqns=eqns)
+    return part.replace(jaxpr=_without_pins(part.jaxpr)) if isinstance(part, core.ClosedJaxpr) else part
+
+
+def _in_each(parameter: Any) -> Any:
+    return (
+        jax.tree.map(_without_pins, parameter) if any(core.jaxprs_in_params({"": parameter})) else parameter
+    )
 
 
 def _on_one_device(array: Any) -> Any:
@@ -55,6 +76,6 @@ def compare(got: Sequence[Any], want: Sequence[Any], paths: Sequence[str], toler
                 chex.assert_trees_all_equal(split, alone)
         except AssertionError as error:
             raise ShardingError(
-                f"{path} differs from one device's by more than {allowed:.3g}. If the function magnifies rounding, "
-                f"as Adam's first step does, pass a larger `tolerance`. {error}"
+                f"{path} differs from one device's by more than {allowed:.3g}. If the function magnifies "
+                f"rounding, as Adam's first step does, pass a larger `tolerance`. {error}"
             ) from None

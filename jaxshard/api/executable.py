@@ -3,116 +3,157 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax import lax
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
-from jaxshard.api.planner import Planned
+from jaxshard.api import meshes, searching
+from jaxshard.api.planned import Planned
 from jaxshard.emit import emit
-from jaxshard.errors import ShardingError
-from jaxshard.plan import recipe
+from jaxshard.schedule.donation import carrying_stacks, written_in_place
 
 _REPLANS = 4
-_CLEARLY_FITS = 0.25  # of the limit: predictions below this are not checked before the first call
 
 
 class Executable:
+    """`planned` gives way to a tighter plan, with the same layouts, if XLA needs more than the limit."""
+
     def __init__(self, planned: Planned) -> None:
         self.planned = planned
-        self.is_verified = False
+        self._is_known_to_fit = not isinstance(planned.mesh, Mesh)  # nothing compiles without devices
 
     @functools.cached_property
-    def flat(self) -> Any:
-        """Takes and gives lists of arrays."""
-        planned = self.planned
-        return jax.jit(
-            self.function(),
-            in_shardings=tuple(planned.in_shardings),
-            out_shardings=planned.out_shardings,
-            donate_argnums=sorted(planned.planner.donated),
-        )
+    def flat(self) -> Callable[..., Sequence[Any]]:
+        """Takes placed arrays, donates those that results replace, and gives a list."""
+        jitted = functools.cache(_flat_jit)
+        self._fit(lambda planned: jitted(planned).lower(*_structs(planned)))
+        return jitted(self.planned)
 
-    def function(self) -> Callable[..., list[Any]]:
-        planned = self.planned
-        mapped, avals = (
-            emit(planned.compilation.schedule, planned.mesh),
-            planned.planner.traced.closed.out_avals,
-        )
-
-        def run(*arrays: Any) -> list[Any]:
-            return [_weakened(x) if aval.weak_type else x for x, aval in zip(mapped(*arrays), avals)]
-
-        run.__name__ = planned.planner.name
-        return run
-
-    def structs(self) -> list[jax.ShapeDtypeStruct]:
-        avals = self.planned.planner.traced.closed.in_avals
-        return [
-            jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
-            for aval, sharding in zip(avals, self.planned.in_shardings)
-        ]
+    @functools.cached_property
+    def inlined(self) -> Callable[..., Sequence[Any]]:
+        """For use inside another program, which decides where the arguments lie and who owns them."""
+        return on_own_mesh(jax.jit(_function(self.planned)), self.planned.mesh)
 
     def lower(self) -> jax.stages.Lowered:
         """With the function's own arguments and results."""
-        planned, run = self.planned, self.function()
-        structure, results = planned.planner.structure, planned.planner.traced.results
-        count = len(structure.names)
+        lowered = functools.cache(_lowered)
+        self._fit(lowered)
+        with meshes.outside_other_meshes(self.planned.mesh):
+            return lowered(self.planned)
 
-        @functools.wraps(run, ("__name__",), ())
-        def structured(*args: Any, **kwargs: Any) -> Any:
-            return results.fill(run(*jax.tree.leaves((args, kwargs))), keep_others=False)
+    def _fit(self, lower: Callable[[Planned], jax.stages.Lowered]) -> None:
+        planned, task, least = self.planned, self.planned.task, float("inf")
+        if self._is_known_to_fit or (limit := task.options.limit_for(planned.mesh)) is None:
+            return
+        aim = float("inf")
+        for attempt in range(_REPLANS + 1):
+            with meshes.outside_other_meshes(planned.mesh):
+                actual = compiled_peak(lower(planned).compile())  # JAX keeps it for the first call
+            if actual <= limit:
+                self.planned, self._is_known_to_fit = planned, True
+                return
+            least, predicted = min(least, actual), planned.compilation.usage.peak
+            if attempt == _REPLANS or task.options.plan is not None or predicted > aim:
+                break
+            aim = predicted * min(limit / actual, 0.95 ** (attempt + 1))
+            planned = searching.tightened(planned, aim)
+        raise task.over_the_limit(planned.compilation, least, limit)
 
-        del structured.__wrapped__
-        dynamic = structure.tree.fill(self.structs(), keep_others=False)
-        shardings = structure.tree.fill(planned.in_shardings, keep_others=False)
-        jitted = jax.jit(
-            structured,
-            **({} if structure.has_keywords else {"in_shardings": shardings}),
-            out_shardings=results.fill(planned.out_shardings, keep_others=False),
-            donate_argnums=[key for key in structure.donated if isinstance(key, int)],
-            donate_argnames=[key for key in structure.donated if isinstance(key, str)],
-        )
-        traced = jitted.trace(*dynamic[:count], **(dynamic[-1] if structure.has_keywords else {}))
-        return traced.lower(lowering_platforms=_platforms(planned))
 
-    def verified(self) -> Executable:
-        """This executable or, if XLA needs more memory for it than the limit, one from a tighter plan."""
-        planned, planner = self.planned, self.planned.planner
-        limit = planner.options.memory_limit or planned.hardware.memory
-        if self.is_verified or not isinstance(planned.mesh, Mesh):
-            return self
-        _compare_across_processes(planned)
-        current, least = self, float("inf")
-        if limit is not None and planned.compilation.usage.peak > _CLEARLY_FITS * limit:
-            for attempt in range(_REPLANS + 1):
-                actual = compiled_peak(current.flat.lower(*current.structs()).compile())
-                if actual <= limit:
-                    break
-                least, compilation = min(least, actual), current.planned.compilation
-                if attempt == _REPLANS or planner.options.plan is not None or compilation.excess:
-                    planner.plans[planner.plans.index(current.planned)] = planned
-                    raise planner.over_the_limit(compilation, least, limit)
-                tighter = compilation.usage.peak * min(limit / actual, 0.95 ** (attempt + 1))
-                current = Executable(planner.tightened(current.planned, tighter))
-        current.is_verified = True
-        return current
+def on_own_mesh(run: Callable[..., Any], mesh: Any) -> Callable[..., Any]:
+    def call(*arrays: Any) -> Any:
+        with meshes.outside_other_meshes(mesh):
+            return run(*arrays)
+
+    return call
 
 
 def compiled_peak(compiled: Any) -> int:
     """Arguments, results and temporaries on one device, with donated buffers counted once."""
     sizes = compiled.memory_analysis()
-    return (
-        sizes.argument_size_in_bytes
-        + sizes.output_size_in_bytes
-        + sizes.temp_size_in_bytes
-        - sizes.alias_size_in_bytes
+    held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes
+    return held - sizes.alias_size_in_bytes
+
+
+def _function(planned: Planned) -> Callable[..., list[Any]]:
+    schedule = carrying_stacks(planned.compilation.schedule, _in_place(planned).values())
+    mapped, avals = emit(schedule, planned.mesh), planned.task.traced.closed.out_avals
+
+    def run(*arrays: Any) -> list[Any]:
+        return [_weakened(x) if aval.weak_type else x for x, aval in zip(mapped(*arrays), avals)]
+
+    run.__name__ = planned.task.name
+    return run
+
+
+def _flat_jit(planned: Planned) -> Any:
+    donated = sorted(_in_place(planned).values())
+    return _jit(planned, list, in_shardings=tuple(planned.in_shardings), donate_argnums=donated)
+
+
+def _lowered(planned: Planned) -> jax.stages.Lowered:
+    structure, results = planned.task.structure, planned.task.traced.results
+    args = list(structure.tree.fill(_structs(planned), keep_others=False))
+    kwargs = args.pop() if structure.has_keywords else {}
+    # jit takes no keywords beside `in_shardings`. The structs' own shardings then serve.
+    pins = {} if kwargs else {"in_shardings": structure.tree.fill(planned.in_shardings, keep_others=False)}
+    jitted = _jit(
+        planned,
+        functools.partial(results.fill, keep_others=False),
+        donate_argnums=[key for key in structure.donated if isinstance(key, int)],
+        donate_argnames=[key for key in structure.donated if isinstance(key, str)],
+        **pins,
     )
+    return jitted.trace(*args, **kwargs).lower(lowering_platforms=_platforms(planned))
+
+
+def _jit(planned: Planned, assemble: Callable[[list[Any]], Any], **options: Any) -> Any:
+    """JAX gives the n-th donated buffer of a size to the n-th result of that size, so order them alike."""
+    run, in_place = _function(planned), _in_place(planned)
+    count = len(planned.out_shardings)
+    order = (*sorted(in_place, key=in_place.__getitem__), *(i for i in range(count) if i not in in_place))
+    if order == tuple(range(count)):
+        pack = assemble
+    else:
+        places = sorted(range(count), key=order.__getitem__)
+        restore = lambda leaves: assemble([leaves[place] for place in places])
+        pack = lambda results: _Reordered([results[i] for i in order], restore)
+
+    def jitted(*args: Any, **kwargs: Any) -> Any:
+        return pack(run(*jax.tree.leaves((args, kwargs))))
+
+    jitted.__name__ = run.__name__
+    # A donated argument that is never read still has a buffer to give.
+    return jax.jit(jitted, out_shardings=pack(planned.out_shardings), keep_unused=bool(in_place), **options)
+
+
+@jax.tree_util.register_pytree_node_class
+class _Reordered:
+    """Results that jit sees in one order, and that come out of it in their own."""
+
+    def __init__(self, leaves: Sequence[Any], restore: Callable[[Sequence[Any]], Any]) -> None:
+        self.leaves, self.restore = leaves, restore
+
+    def tree_flatten(self) -> tuple[Sequence[Any], Any]:
+        return self.leaves, self.restore
+
+    @staticmethod
+    def tree_unflatten(restore: Callable[[Sequence[Any]], Any], leaves: Sequence[Any]) -> Any:
+        return restore(leaves)
+
+
+def _in_place(planned: Planned) -> dict[int, int]:
+    return written_in_place(planned.compilation.schedule, planned.compilation.problem.boundary)
+
+
+def _structs(planned: Planned) -> list[jax.ShapeDtypeStruct]:
+    return [
+        jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
+        for aval, sharding in zip(planned.task.traced.closed.in_avals, planned.in_shardings)
+    ]
 
 
 def _weakened(x: Any) -> Any:
@@ -123,23 +164,6 @@ def _platforms(planned: Planned) -> tuple[str, ...] | None:
     """An abstract mesh has no platform, so a named chip decides."""
     if isinstance(planned.mesh, Mesh):
         return None
-    chip = planned.planner.options.hardware
-    if not isinstance(chip, str):
-        return (jax.default_backend().replace("gpu", "cuda"),)
-    return ("tpu" if chip.lower().startswith("tpu") else "cpu" if chip.lower() == "cpu" else "cuda",)
-
-
-def _compare_across_processes(planned: Planned) -> None:
-    """Processes with different plans would wait for each other for ever, or mix up their data."""
-    if jax.process_count() == 1 or planned.mesh.size < jax.device_count():
-        return
-    launches: Sequence[Any] = [
-        step.transfers for step in planned.compilation.schedule.every_step() if step.transfers
-    ]
-    digest = hashlib.sha256(repr((recipe.record(planned.compilation), launches)).encode()).digest()
-    digests = multihost_utils.process_allgather(np.frombuffer(digest, np.uint8))
-    if others := np.flatnonzero((digests != digests[0]).any(1)).tolist():
-        raise ShardingError(
-            f"Processes {others} planned {planned.planner.name} differently from process 0. Give every process "
-            "the same function, shapes, options and hardware, or the same saved plan."
-        )
+    chip = planned.task.options.hardware
+    name = chip.lower() if isinstance(chip, str) else jax.default_backend()
+    return ("tpu" if name.startswith("tpu") else "cpu" if name == "cpu" else "cuda",)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +49,16 @@ class Options:
         self.pins = each_pin("in_shardings", self.in_shardings) + each_pin(
             "out_shardings", self.out_shardings
         )
+
+    @property
+    def has_links_by_axis(self) -> bool:
+        given = self.hardware
+        return isinstance(given, Hardware) and any(
+            isinstance(figure, Mapping) for figure in (given.link_bandwidth, given.link_latency)
+        )
+
+    def limit_for(self, mesh: Any) -> int | None:
+        return self.memory_limit or self.hardware_for(mesh).memory
 
     def hardware_for(self, mesh: Any) -> Hardware:
         if isinstance(self.hardware, Hardware):

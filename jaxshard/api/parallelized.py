@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import functools
 import types
 from collections.abc import Callable, Hashable, Sequence
@@ -11,45 +9,33 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, AxisType, Mesh
+from jax.sharding import AbstractMesh, Mesh
 
-from jaxshard.api import checking, meshes, placing
-from jaxshard.api.arguments import Binder, Structure, Tree, struct_of
-from jaxshard.api.executable import Executable
+from jaxshard.api import checking, meshes, nesting, placing
+from jaxshard.api.arguments import Binder, Structure, Tree
+from jaxshard.api.executable import Executable, on_own_mesh
 from jaxshard.api.options import Options
-from jaxshard.api.planner import Planned, Planner
-from jaxshard.api.tracing import Traced, auto_axes, trace_call
-from jaxshard.api.transforms import transformable
+from jaxshard.api.planner import Planner, arrivals_of, settings
+from jaxshard.api.processes import compare_with_others
+from jaxshard.api.tracing import Traced
 from jaxshard.errors import ShardingError
 from jaxshard.plan import Plan
-
-# The settings that change what a function traces to.
-_SETTINGS = (jax.enable_x64, jax.default_matmul_precision, jax.threefry_partitionable, jax.default_prng_impl)
-
-
-def _settings() -> tuple[Any, ...]:
-    return tuple([setting.value for setting in _SETTINGS])
-
-
-def _outline(leaf: Any) -> Hashable:
-    """All that decides how a call treats one leaf."""
-    if isinstance(leaf, jax.core.Tracer):
-        return None
-    if isinstance(leaf, jax.Array):
-        return leaf.aval, leaf.sharding
-    return (leaf.shape, leaf.dtype) if isinstance(leaf, np.ndarray) else type(leaf)
 
 
 class _Call(NamedTuple):
     """What a call with known kinds of arguments has left to do."""
 
-    run: Callable[..., list[Any]]
-    moves: list[tuple[int, Any]]
+    run: Callable[..., Sequence[Any]]
+    to_move: list[int]
+    destinations: list[Any]
     results: Tree
 
     def __call__(self, arrays: list[Any]) -> Any:
-        for i, sharding in self.moves:
-            arrays[i] = placing.moved(arrays[i], sharding)
+        if self.to_move:
+            for i, array in zip(
+                self.to_move, placing.moved([arrays[i] for i in self.to_move], self.destinations)
+            ):
+                arrays[i] = array
         return self.results.fill(self.run(*arrays))
 
 
@@ -59,47 +45,48 @@ class Parallelized:
     def __init__(self, fn: Callable[..., Any], binder: Binder, options: Options) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._bind, self._options = fn, binder, options
-        self._name = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
-        self._planners: dict[Hashable, Planner] = {}
-        self._executables: dict[Planned, Executable] = {}
+        self._planner = Planner(fn, options)
+        self._name = self._planner.name
         self._calls: dict[Hashable, _Call] = {}
+        self._nested = functools.cache(functools.partial(nesting.nested, parallelize=_of_arrays))
         self._latest: tuple[Any, _Call] | None = None
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        return self if instance is None else _Method(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arrays, structure = self._bind(args, kwargs)
+        context = (*settings(), meshes.context_mesh())
+        try:
+            glance = context, structure, [x.sharding for x in arrays], [x.aval for x in arrays]
+        except AttributeError:  # only arrays on devices have both
+            glance = None
         # Comparing with the latest call is much cheaper than hashing, since most parts are the same objects.
-        context, glance = (_settings(), jax.sharding.get_abstract_mesh()), None
-        if not kwargs and not self._bind.static:
-            leaves, treedef = jax.tree.flatten(args)
-            with contextlib.suppress(AttributeError):  # only arrays on devices have both
-                glance = context, treedef, [x.sharding for x in leaves], [x.aval for x in leaves]
-                if self._latest is not None and self._latest[0] == glance:
-                    return self._latest[1](leaves)
-        return self._call(*self._bind(args, kwargs), context, glance)
+        if (latest := self._latest) is not None and latest[0] == glance:
+            return latest[1](arrays)
+        return self._call(arrays, structure, context, glance)
 
     def _call(self, arrays: list[Any], structure: Structure, context: Any, glance: Any) -> Any:
         outlines = tuple(map(_outline, arrays))
-        key = context, structure, outlines, None if context[1].empty else meshes.context_mesh()
-        if (call := self._calls.get(key)) is None:
-            mesh, traced, planner = self._trace(arrays, structure)
-            if planner is None or None in outlines or isinstance(key[-1], AbstractMesh):
-                return self._call_inside_trace(arrays, structure, mesh, traced, planner)
-            call = self._calls[key] = self._prepare(planner.planned(mesh, _arrivals(arrays)), arrays)
+        if (call := self._calls.get((context, structure, outlines))) is None:
+            _refuse_structs(arrays, structure)
+            found = self._planner.executable(arrays, structure)
+            is_traced = None in outlines or isinstance(meshes.context_mesh(), AbstractMesh)
+            if is_traced or isinstance(found, Traced):
+                return self._call_inside_trace(arrays, structure, found)
+            call = self._calls[context, structure, outlines] = _prepared(found, arrays)
         if glance is not None:
             self._latest = glance, call
         return call(arrays)
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """The plan for these arguments, which may be `ShapeDtypeStruct`s. Nothing is compiled."""
-        return self._planned(*self._bind(args, kwargs)).plan
+        arrays, structure = self._bind(args, kwargs)
+        return self._executable(arrays, structure).planned.plan_for(arrivals_of(arrays))
 
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """The split program, with the function's own arguments and results."""
-        planned = self._planned(*self._bind(args, kwargs))
-        with _on(planned.mesh):
-            return self._executable(planned).lower()
+        return self._executable(*self._bind(args, kwargs)).lower()
 
     def place(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Copies of the arguments, on the devices as the plan wants them.
@@ -107,8 +94,7 @@ class Parallelized:
         Keywords that have a position come back in it; any others come last, as a dict.
         """
         arrays, structure = self._bind(args, kwargs)
-        shardings = _with_devices(self._planned(arrays, structure)).in_shardings
-        placed, keywords = structure.arguments(structure.tree.fill(map(placing.copied, arrays, shardings)))
+        placed, keywords = structure.arguments(structure.tree.fill(self._copies(arrays, structure)))
         return (*placed, keywords) if keywords else tuple(placed)
 
     def check(self, *args: Any, tolerance: float | None = None, **kwargs: Any) -> None:
@@ -119,99 +105,84 @@ class Parallelized:
         if tolerance is not None and "tolerance" in self._bind.signature.parameters:
             kwargs, tolerance = {**kwargs, "tolerance": tolerance}, None
         arrays, structure = self._bind(args, kwargs)
-        planned = _with_devices(self._planned(arrays, structure))
-        copies = list(map(placing.copied, arrays, planned.in_shardings))
-        got = self._prepare(planned, copies).run(*copies)
-        traced = planned.planner.traced
+        copies, executable = self._copies(arrays, structure), self._executable(arrays, structure)
+        got, traced = _prepared(executable, copies).run(*copies), executable.planned.task.traced
         with jax.set_mesh(None):
-            want = checking.run_alone(traced.closed, arrays)
-        checking.compare(got, want, traced.result_paths(), tolerance)
+            checking.compare(got, checking.run_alone(traced.closed, arrays), traced.result_paths(), tolerance)
 
-    def _trace(self, arrays: Sequence[Any], structure: Structure) -> tuple[Any, Traced, Planner | None]:
-        """There is no planner if the function closes over values of an enclosing transformation."""
-        structs, plan = tuple(map(struct_of, arrays)), self._options.plan
-        mesh = meshes.known_mesh(
-            self._options.mesh, self._options.pins, _arrivals(arrays) if plan is None else []
-        )
-        context = mesh if mesh is not None or plan is None else plan.mesh
-        # Arguments that an earlier call split bring its mesh, which must not cause another trace.
-        key = _settings(), structure, structs
-        for named in (None, context and auto_axes(context)):
-            planner = self._planners.get((key, named))
-            if planner and (named or context is None or any(p.mesh == mesh for p in planner.plans)):
-                return mesh, planner.traced, planner
-        traced = trace_call(self._fn, structure, structs, context)
-        if traced.outer_tracers:
-            return mesh, traced, None
-        planner = self._planners[key, named] = Planner(self._name, self._options, structure, traced)
-        return mesh, traced, planner
-
-    def _planned(self, arrays: Sequence[Any], structure: Structure) -> Planned:
-        mesh, _, planner = self._trace(arrays, structure)
-        if planner is None:
+    def _executable(self, arrays: Sequence[Any], structure: Structure) -> Executable:
+        found = self._planner.executable(arrays, structure)
+        if isinstance(found, Traced):
             raise ShardingError(
                 f"{self._name} closes over traced values, so it has no plan yet. Pass them as arguments."
             )
-        return planner.planned(mesh, _arrivals(arrays))
+        return found
 
-    def _executable(self, planned: Planned) -> Executable:
-        executable = (self._executables.get(planned) or Executable(planned)).verified()
-        self._executables[executable.planned] = executable
-        return executable
+    def _copies(self, arrays: Sequence[Any], structure: Structure) -> list[Any]:
+        _refuse_structs(arrays, structure)
+        planned = self._executable(arrays, structure).planned
+        _refuse_abstract(planned.mesh)
+        return list(map(placing.copied, arrays, planned.in_shardings))
 
-    def _prepare(self, planned: Planned, arrays: Sequence[Any]) -> _Call:
-        mesh = _with_devices(planned).mesh
-        with _on(mesh):
-            run = self._executable(planned).flat
-        if meshes.context_mesh() not in (None, mesh):
-            run = functools.partial(_run_on, mesh, run)
-        moves = [(i, s) for i, s in enumerate(planned.in_shardings) if not placing.is_in_place(arrays[i], s)]
-        return _Call(run, moves, planned.planner.traced.results)
-
-    def _call_inside_trace(
-        self, arrays: list[Any], structure: Structure, mesh: Any, traced: Traced, planner: Planner | None
-    ) -> Any:
-        options = dataclasses.replace(
-            self._options, mesh=mesh, in_shardings=None, out_shardings=None, plan=None
-        )
-        derived = lambda fn: Parallelized(fn, Binder(fn, ((), ()), ((), ())), options)
-        closed, outer = traced.closed, traced.outer_tracers
-
-        def alone(*values: Any) -> list[Any]:
-            given = iter(values[: len(outer)])
-            consts = [next(given) if isinstance(c, jax.core.Tracer) else c for c in closed.consts]
-            return jax.core.eval_jaxpr(closed.jaxpr, consts, *values[len(outer) :])
-
-        if planner is None:
-            return traced.results.fill(derived(alone)(*outer, *arrays))
-        planned = planner.planned(mesh, _arrivals(arrays))
-        run = self._executables.setdefault(planned, Executable(planned)).function()
-
-        def split(*values: Any) -> list[Any]:
-            if AxisType.Explicit in planned.mesh.axis_types:
-                return run(*jax.reshard(list(values), [s.spec for s in planned.in_shardings]))
-            return run(*values)
-
-        return traced.results.fill(transformable(alone, split, derived)(*arrays))
+    def _call_inside_trace(self, arrays: list[Any], structure: Structure, found: Executable | Traced) -> Any:
+        if isinstance(found, Traced):
+            results = nesting.call_closure(self._name, self._options, structure, found, arrays, _of_arrays)
+            return found.results.fill(results)
+        planned = found.planned
+        if (mesh := nesting.explicit_mesh(arrays)) is None:
+            return planned.task.traced.results.fill(self._nested(found)(*arrays))
+        again = lambda *xs: self._nested(self._executable(xs, structure))(*xs)
+        typed = nesting.with_explicit_results(again, mesh, planned.out_shardings)
+        return planned.task.traced.results.fill(typed(*arrays))
 
 
-def _arrivals(arrays: Sequence[Any]) -> list[Any]:
-    return [None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None) for x in arrays]
+class _Method(functools.partial):  # type: ignore[type-arg]
+    """A parallelized method, whose `plan`, `lower` and `check` get the instance too."""
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self.func, name)
+        if name == "place":
+            return lambda *args, **kwargs: found(*self.args, *args, **kwargs)[1:]
+        return types.MethodType(found, *self.args) if name in ("plan", "lower", "check") else found
 
 
-def _with_devices(planned: Planned) -> Planned:
-    if not isinstance(planned.mesh, Mesh):
+def _of_arrays(fn: Callable[..., Any], options: Options) -> Parallelized:
+    return Parallelized(fn, Binder(fn, ((), ()), ((), ())), options)
+
+
+def _prepared(executable: Executable, arrays: Sequence[Any]) -> _Call:
+    mesh = executable.planned.mesh
+    _refuse_abstract(mesh)
+    run = executable.flat if meshes.context_mesh() in (None, mesh) else on_own_mesh(executable.flat, mesh)
+    planned = executable.planned  # the memory check may just have replaced it
+    compare_with_others(planned, arrays)
+    to_move = [
+        i for i, wanted in enumerate(planned.in_shardings) if not placing.is_in_place(arrays[i], wanted)
+    ]
+    return _Call(run, to_move, [planned.in_shardings[i] for i in to_move], planned.task.traced.results)
+
+
+def _outline(leaf: Any) -> Hashable:
+    """All that decides how a call treats one leaf."""
+    if isinstance(leaf, jax.core.Tracer):
+        return None
+    if isinstance(leaf, np.ndarray):
+        return leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False)
+    return (leaf.aval, leaf.sharding) if hasattr(leaf, "sharding") and hasattr(leaf, "aval") else type(leaf)
+
+
+def _refuse_structs(arrays: Sequence[Any], structure: Structure) -> None:
+    for i, array in enumerate(arrays):
+        if isinstance(array, jax.ShapeDtypeStruct):
+            raise ShardingError(
+                f"{structure.paths()[i]} is a ShapeDtypeStruct, which has no values. Only `plan` and `lower` "
+                "take those; pass an array here."
+            )
+
+
+def _refuse_abstract(mesh: Any) -> None:
+    if not isinstance(mesh, Mesh):
         raise ShardingError(
-            f"The mesh {dict(planned.mesh.shape)} has no devices, so it can only plan and lower. To run, pass a Mesh."
+            f"The mesh {dict(mesh.shape)} has no devices here ({jax.device_count()} are attached), so it can "
+            "only plan and lower. To run, pass a Mesh."
         )
-    return planned
-
-
-def _on(mesh: Any) -> contextlib.AbstractContextManager[Any]:
-    """Sets aside a context mesh other than the plan's."""
-    return contextlib.nullcontext() if meshes.context_mesh() in (None, mesh) else jax.set_mesh(None)
-
-
-def _run_on(mesh: Any, run: Callable[..., list[Any]], *arrays: Any) -> list[Any]:
-    with _on(mesh):
-        return run(*arrays)

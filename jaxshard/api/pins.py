@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxshard.api.arguments import Tree
+from jaxshard.api.arguments import Structure, Tree, result_name
+from jaxshard.api.meshes import same_places
 from jaxshard.errors import ShardingError
 from jaxshard.layout import WHOLE, Grid, Layout, spec_axes
 from jaxshard.program import Value
@@ -28,18 +29,44 @@ def each_pin(option: str, pins: Any) -> list[Any]:
     return found
 
 
-def spread(option: str, pins: Any, tree: Tree) -> list[Any]:
-    """One pin, or None, for each array of `tree`, of which `pins` is a prefix."""
+def of_call(options: Any, structure: Structure, results: Tree) -> tuple[list[Any], list[Any]]:
+    """One pin, or None, for each array of the arguments and for each of the results."""
+    pins = options.in_shardings
+    if structure.has_keywords and type(pins) is tuple and len(pins) == len(structure.names):
+        pins = (*pins, None)
+    return (
+        _spread("in_shardings", pins, structure.tree, structure.name_of),
+        _spread("out_shardings", options.out_shardings, results, result_name),
+    )
+
+
+def _spread(option: str, pins: Any, tree: Tree, name_of: Callable[[Any], str]) -> list[Any]:
     leaves, prefix = jax.tree.flatten(pins, is_leaf=_is_free)
     stand_in = tree.treedef.unflatten(range(tree.treedef.num_leaves))
     try:
         subtrees = prefix.flatten_up_to(stand_in)
     except (ValueError, TypeError) as error:
         raise ShardingError(
-            f"{option} does not fit the tree that it pins: it is {prefix}, and that is {tree.treedef}. Give one "
-            "entry for each item, with None for those left free; one pin may stand for a whole subtree."
+            f"{option} does not fit the tree that it pins: {_first_mismatch(pins, stand_in, name_of)}. Give one "
+            "entry for each item, with None for those left free. One pin may stand for a whole subtree."
         ) from error
     return tree.arrays_only([pin for pin, subtree in zip(leaves, subtrees) for _ in jax.tree.leaves(subtree)])
+
+
+def _first_mismatch(pins: Any, tree: Any, name_of: Callable[[Any], str], path: tuple[Any, ...] = ()) -> str:
+    if _is_free(pins) or isinstance(pins, PartitionSpec | NamedSharding):
+        return ""
+    (given, found), (children, wanted) = (
+        jax.tree.flatten_with_path(node, is_leaf=lambda child, node=node: child is not node)  # type: ignore[misc]
+        for node in (pins, tree)
+    )
+    if found != wanted:
+        show = lambda treedef: str(treedef).removeprefix("PyTreeDef(")[:-1][:200]
+        return f"for {name_of(path)}, of the form {show(wanted)}, it has {show(found)}"
+    below = (
+        _first_mismatch(pin, child, name_of, path + key) for (key, pin), (_, child) in zip(given, children)
+    )
+    return next(filter(None, below), "")
 
 
 def pinned_layouts(
@@ -56,17 +83,14 @@ def _layout(pin: Any, value: Value, path: str, mesh: Any) -> Layout:
             f"{path} is pinned on the mesh {dict(pin.mesh.shape)}, but the plan's is {dict(mesh.shape)}. "
             "Use one mesh for `mesh` and for every pin."
         )
-    if (
-        isinstance(getattr(pin, "mesh", None), Mesh)
-        and isinstance(mesh, Mesh)
-        and (pin.mesh.devices != mesh.devices).any()
-    ):
+    if isinstance(pin, NamedSharding) and not same_places(pin.mesh, mesh):
         raise ShardingError(
             f"{path} is pinned on a mesh of other devices, or in another order. Use one mesh throughout."
         )
     if unknown := [axis for axis in axes if axis not in mesh.shape]:
         raise ShardingError(
-            f"{path} is pinned to {spec}, but the mesh has no axis {unknown[0]!r}. Use one of {list(mesh.shape)}."
+            f"{path} is pinned to {spec}, but the mesh has no axis {unknown[0]!r}. "
+            f"Use one of {list(mesh.shape)}."
         )
     if len(spec) > value.ndim:
         raise ShardingError(
@@ -81,8 +105,8 @@ def _layout(pin: Any, value: Value, path: str, mesh: Any) -> Layout:
     for dim, (size, parts) in enumerate(zip(value.shape, map(grid.count, layout.dims))):
         if size % parts:
             raise ShardingError(
-                f"{path} is {value}, and {parts} devices cannot split the {size} entries of dimension {dim} evenly. "
-                f"Pad it to {size + -size % parts}, or leave it unpinned."
+                f"{path} is {value}, and {parts} devices cannot split the {size} entries of dimension {dim} "
+                f"evenly. Pad it to {size + -size % parts}, or leave it unpinned."
             )
     return layout
 
@@ -90,7 +114,7 @@ def _layout(pin: Any, value: Value, path: str, mesh: Any) -> Layout:
 @functools.lru_cache(maxsize=1024)
 def arrival_layout(sharding: Any, ndim: int, mesh: Any) -> Layout | None:
     """The layout on `mesh` that `sharding` amounts to, if any."""
-    if sharding is None or sharding.num_devices != mesh.size or mesh.size == 1:
+    if sharding.num_devices != mesh.size or mesh.size == 1:
         return None
     grid = Grid.of(mesh)
     if not isinstance(mesh, Mesh) or not isinstance(getattr(sharding, "mesh", mesh), Mesh):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,23 +12,37 @@ from jax.sharding import NamedSharding
 
 
 def is_in_place(array: Any, sharding: NamedSharding) -> bool:
-    held = getattr(array, "sharding", None)
-    return getattr(held, "mesh", None) == sharding.mesh and sharding.is_equivalent_to(held, array.ndim)  # type: ignore[arg-type]
+    held: Any = getattr(array, "sharding", None)
+    return getattr(held, "mesh", None) == sharding.mesh and sharding.is_equivalent_to(held, array.ndim)
 
 
-def moved(array: Any, sharding: NamedSharding) -> jax.Array:
-    """May share a buffer with `array`."""
-    if isinstance(array, np.ndarray) and not sharding.is_fully_addressable:
-        return copied(array, sharding)  # `device_put` would first compare all processes' arrays
-    return jax.device_put(array, sharding)
+def moved(arrays: Sequence[Any], shardings: Sequence[NamedSharding]) -> list[jax.Array]:
+    """The results may share buffers with `arrays`."""
+    if shardings[0].is_fully_addressable:
+        return jax.device_put(list(arrays), list(shardings))
+    # Across processes, `device_put` would send a local array everywhere just to compare it.
+    return [_by_shards(x, s) if _is_local(x) else jax.device_put(x, s) for x, s in zip(arrays, shardings)]
 
 
 def copied(array: Any, sharding: NamedSharding) -> jax.Array:
-    """Shares no buffer with `array`. A host array, which may be a memory map, is read shard by shard."""
+    """Shares no buffer with `array`."""
+    if isinstance(array, np.ndarray):
+        return _by_shards(array, sharding)
+    (placed,) = moved([array], [sharding])
+    with jax.set_mesh(sharding.mesh):
+        return jnp.copy(placed)
+
+
+def _is_local(array: Any) -> bool:
+    return isinstance(array, np.ndarray) or (
+        isinstance(array, jax.Array) and array.is_fully_addressable and not array.weak_type
+    )
+
+
+def _by_shards(array: Any, sharding: NamedSharding) -> jax.Array:
+    """Reads only this process's shards of what may be a memory map."""
     if isinstance(array, np.ndarray):
         dtype = jax.dtypes.canonicalize_dtype(array.dtype)
-        return jax.make_array_from_callback(
-            array.shape, sharding, lambda index: np.array(array[index], dtype)
-        )
-    with jax.set_mesh(sharding.mesh):
-        return jnp.copy(jax.device_put(array, sharding))
+        return jax.make_array_from_callback(array.shape, sharding, lambda at: np.array(array[at], dtype))
+    with jax.set_mesh(None):
+        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)

@@ -10,11 +10,13 @@ from collections.abc import Callable, Iterator
 
 QUIET_SECONDS = 4.0
 
+Report = Callable[[str], None]
+
 
 @contextlib.contextmanager
-def progress(name: str) -> Iterator[Callable[[str], None]]:
+def progress(name: str) -> Iterator[Report]:
     """Gives a function that names the current stage, which is printed every few seconds."""
-    stages, done, start = ["starting"], threading.Event(), time.monotonic()
+    stages, done, start = ["tracing"], threading.Event(), time.monotonic()
 
     def announce() -> None:
         while not done.wait(QUIET_SECONDS):

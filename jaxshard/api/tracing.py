@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,18 +11,17 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, AxisType
 
-from jaxshard.api.arguments import Structure, Tree, is_array
+from jaxshard.api.arguments import Structure, Tree, is_array, result_name
+from jaxshard.api.meshes import NO_MESH, with_auto_axes
 from jaxshard.errors import ShardingError
 from jaxshard.trace import to_jaxpr
-
-NO_MESH = AbstractMesh((), ())
 
 
 @dataclass(frozen=True, eq=False)
 class Traced:
     closed: Any  # the jaxpr
     results: Tree
-    axis: str | None = None  # the one that bare specs inside the function name, if no mesh was known
+    axis: str | None = None  # the one that bare specs inside the function name, where they choose the mesh
 
     @property
     def outer_tracers(self) -> list[Any]:
@@ -29,20 +29,46 @@ class Traced:
         return [const for const in self.closed.consts if isinstance(const, jax.core.Tracer)]
 
     def result_paths(self) -> list[str]:
-        return ["result" + jax.tree_util.keystr(path) for path in self.results.key_paths()]
+        return list(map(result_name, self.results.key_paths()))
 
 
-def auto_axes(mesh: Any) -> AbstractMesh:
-    return AbstractMesh(tuple(mesh.shape.values()), tuple(mesh.shape), (AxisType.Auto,) * len(mesh.shape))
+def trace_call(
+    fn: Callable[..., Any], structure: Structure, structs: Sequence[Any], mesh: Any, is_demanded: bool
+) -> Traced:
+    """Unless `mesh` is demanded, bare specs in the function may name one axis that it lacks."""
+    _refuse_objects(structure.tree, structure.name_of, "Name it in static_argnames if it never changes")
+    attempt = functools.partial(_trace_under, fn, structure, structs)
+    try:
+        return Traced(*attempt(NO_MESH if mesh is None else with_auto_axes(mesh.abstract_mesh)))
+    except (RuntimeError, ValueError) as error:
+        # JAX wants a mesh for a bare spec, and names the axis that it lacks only when there is some mesh.
+        if mesh is None and "non-empty mesh" in str(error):
+            return trace_call(fn, structure, structs, _line("", 1), is_demanded=False)
+        if "passed to shard_map" in str(error):
+            raise ShardingError(
+                "A shard_map cannot run inside parallelize. Call the plain single-device function there, or "
+                "move that call outside."
+            ) from error
+        if (axis := _unknown_axis(error)) is None:
+            raise
+        if is_demanded:
+            raise ShardingError(
+                f"A pin inside the function names the axis {axis!r}, but the mesh has {list(mesh.shape)}. "
+                "Use one of those."
+            ) from error
+    try:
+        return Traced(*attempt(_line(axis, jax.device_count())), axis)
+    except ValueError as error:
+        if (other := _unknown_axis(error)) is None:
+            raise
+        raise ShardingError(
+            f"Pins inside the function name the axes {axis!r} and {other!r}. More than one needs a `mesh`."
+        ) from error
 
 
-def under(mesh: AbstractMesh, work: Callable[[], Any]) -> Any:
-    """JAX lets a context mesh of one size give way to another only through the empty one."""
-    with jax.sharding.use_abstract_mesh(NO_MESH), jax.sharding.use_abstract_mesh(mesh):
-        return work()
-
-
-def trace_call(fn: Callable[..., Any], structure: Structure, structs: Sequence[Any], mesh: Any) -> Traced:
+def _trace_under(
+    fn: Callable[..., Any], structure: Structure, structs: Sequence[Any], mesh: AbstractMesh
+) -> tuple[Any, Tree]:
     trees = []
 
     def flat(*arrays: Any) -> list[Any]:
@@ -51,55 +77,59 @@ def trace_call(fn: Callable[..., Any], structure: Structure, structs: Sequence[A
         returned = fn(*args, **kwargs)
         _refuse_mutation(dynamic, arrays, returned, structure)
         results, tree = Tree.of(returned)
+        _refuse_objects(tree, result_name, "Return its arrays")
         trees.append(tree)
         return results
 
-    attempt = lambda mesh: (under(mesh, lambda: to_jaxpr(lambda *xs: flat(*xs), *structs)), trees[-1])
-    context = NO_MESH if mesh is None else auto_axes(mesh)
-    try:
-        return Traced(*attempt(context))
-    except (RuntimeError, ValueError) as error:
-        if isinstance(error, ShardingError) or not (found := _unknown_axis(error, attempt, mesh)):
-            raise
-        axis, cause = found, error
-    if mesh is None:
-        try:
-            return Traced(*attempt(AbstractMesh((jax.device_count(),), (axis,), (AxisType.Auto,))), axis)
-        except ValueError as error:
-            if not (other := _unknown_axis(error, attempt, context)):
-                raise
+    # JAX lets a context mesh of one size give way to another only through the empty one.
+    with jax.sharding.use_abstract_mesh(NO_MESH), jax.sharding.use_abstract_mesh(mesh):
+        return to_jaxpr(flat, *structs), trees[-1]
+
+
+def _line(axis: str, size: int) -> AbstractMesh:
+    return AbstractMesh((size,), (axis,), (AxisType.Auto,))
+
+
+def _unknown_axis(error: Exception) -> str | None:
+    found = re.search(r"Resource axis: (\S+) of .* is not found in mesh", str(error))
+    return found[1] if found else None
+
+
+def _refuse_objects(tree: Tree, name_of: Callable[[Any], str], way_out: str) -> None:
+    """An object that is compared by identity could change, and the cached program would not."""
+    for position, leaf in tree.others:
+        is_function = hasattr(leaf, "__name__") or isinstance(leaf, functools.partial)
+        if (
+            type(leaf).__hash__ in (object.__hash__, None)
+            and getattr(leaf, "__dict__", None)
+            and not is_function
+        ):
+            path = Tree(tree.treedef, ()).key_paths()[position]
             raise ShardingError(
-                f"Pins inside the function name the axes {axis!r} and {other!r}. More than one needs a `mesh`."
-            ) from error
-    raise ShardingError(
-        f"A pin inside the function names the axis {axis!r}, but the mesh has {list(mesh.shape)}. Use one of those."
-    ) from cause
-
-
-def _unknown_axis(error: Exception, attempt: Callable[[AbstractMesh], Any], mesh: Any) -> str | None:
-    """The axis in a bare spec that JAX could not resolve. It names one only when there is some mesh."""
-    if found := re.search(r"Resource axis: (\S+) of .* is not found in mesh", str(error)):
-        return found[1]
-    if mesh is None and "non-empty mesh" in str(error):
-        probe = AbstractMesh((1,), ("",), (AxisType.Auto,))
-        try:
-            attempt(probe)
-        except ValueError as second:
-            return _unknown_axis(second, attempt, probe)
-        return "x"
-    return None
+                f"{name_of(path)} is a {type(leaf).__name__}, which is neither an array nor a pytree. "
+                f"{way_out}, or register its class with jax.tree_util."
+            )
 
 
 def _refuse_mutation(dynamic: Any, arrays: Sequence[Any], returned: Any, structure: Structure) -> None:
     """The function works on copies of the containers, so a value written into one would be lost."""
-    given = set(map(id, arrays))
-    for name, argument in zip((*structure.names, "a keyword argument"), dynamic):
-        written = [
-            p for p, leaf in jax.tree.leaves_with_path(argument) if is_array(leaf) and id(leaf) not in given
-        ]
-        is_argument = lambda node: node is argument  # noqa: B023
-        if written and not any(map(is_argument, jax.tree.leaves(returned, is_leaf=is_argument))):
+    leaves = [leaf for leaf in jax.tree.leaves(dynamic) if is_array(leaf)]
+    if list(map(id, leaves)) == list(map(id, arrays)):
+        return
+    given = dict(zip(structure.tree.key_paths(), arrays))
+    arguments = {id(node) for node in dynamic} | {
+        id(node) for node in structure.arguments(dynamic)[1].values()
+    }
+    handed_back = jax.tree.leaves(returned, is_leaf=lambda node: id(node) in arguments)
+    kept = {
+        id(leaf)
+        for node in handed_back
+        if id(node) in arguments and not is_array(node)
+        for leaf in jax.tree.leaves(node)
+    }
+    for path, leaf in jax.tree.leaves_with_path(dynamic):
+        if is_array(leaf) and leaf is not given.get(path) and id(leaf) not in kept:
             raise ShardingError(
-                f"The function changes {name}{jax.tree_util.keystr(written[0])} in place, and the caller would "
-                f"never see it. Return {name}, or change a copy. With Flax NNX, use nnx.split and nnx.merge."
+                f"The function changes {structure.name_of(path)} in place, and the caller would never see it. "
+                "Return the whole argument, or change a copy. With Flax NNX, use nnx.split and nnx.merge."
             )

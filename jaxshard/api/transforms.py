@@ -1,44 +1,167 @@
-"""`grad` and `vmap` outside the decorator: transform the single-device function, then parallelize that.
+"""Derivatives and `vmap` outside the decorator: transform the single-device function, then parallelize that.
 
 Differentiating the split program instead would lose custom derivatives, which tracing has inlined.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.custom_batching import custom_vmap
+from jax.custom_derivatives import SymbolicZero
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from jaxshard.errors import ShardingError
 
 Flat = Callable[..., Sequence[Any]]
+Flags = tuple[bool, ...]
+Dims = tuple[int | None, ...]
 
 
-def transformable(alone: Flat, split: Flat, parallelize: Callable[[Callable[..., Any]], Any]) -> Flat:
-    """`split`, with the derivative and the batching of `alone`, which computes the same on one device."""
-    batchable = custom_vmap(lambda *arrays: split(*arrays))
+class Derived:
+    """A single-device function of arrays and its transformations, each parallelized once."""
+
+    def __init__(self, alone: Flat, parallelize: Callable[[Flat], Flat]) -> None:
+        self.alone, self.parallelize = alone, parallelize
+        self.batched = functools.cache(self._batched)
+        self.linearized = functools.cache(self._linearized)
+
+    def _batched(self, dims: Dims, size: int) -> Flat:
+        return self.parallelize(jax.vmap(self.alone, dims, axis_size=size))
+
+    def _linearized(self, varied: Flags) -> Callable[..., Any]:
+        """Gives the results, and their derivative as a pytree that holds what the backward pass needs."""
+
+        def forward(*arrays: Any) -> Any:
+            points = _chosen(arrays, varied)
+            results, derivative = jax.linearize(lambda *xs: self.alone(*_merged(arrays, varied, xs)), *points)
+            closed = jax.make_jaxpr(lambda *xs: _chosen(derivative(*xs), _are_real(results)))(*points)
+            linear = _Linear.of(closed.jaxpr, len(closed.consts), self.parallelize)
+            return results, jax.tree_util.Partial(linear, *map(jnp.asarray, closed.consts))
+
+        return self.parallelize(forward)
+
+
+class _Linear:
+    """A function of `count` residuals and then of tangents, in which it is linear.
+
+    `pull(residuals, cotangents)` is its transpose. A cotangent that is known to be zero is None and stays
+    out of the sums, since zero times inf would be NaN.
+    """
+
+    def __init__(self, push: Flat, pull: Flat, count: int, results: Sequence[Any], parallelize: Any) -> None:
+        self.push, self.pull, self.count, self.parallelize = push, pull, count, parallelize
+        self.results = [jax.core.ShapedArray(result.shape, result.dtype) for result in results]
+        self.split_push, self.split_pull = parallelize(push), parallelize(pull)
+        self.batched = functools.cache(self._batched)
+
+    @staticmethod
+    def of(jaxpr: Any, count: int, parallelize: Any) -> _Linear:
+        def push(*arrays: Any) -> list[Any]:
+            if _has_custom_vjp(jaxpr):
+                raise ShardingError(
+                    "The parallelized function has a custom_vjp, which has no forward-mode derivative. "
+                    "Use grad or vjp, or give it a custom_jvp."
+                )
+            return jax.core.eval_jaxpr(jaxpr, arrays[:count], *arrays[count:])
+
+        def pull(residuals: Sequence[Any], cotangents: Sequence[Any]) -> Any:
+            reached = [cotangent is not None for cotangent in cotangents]
+            structs = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in jaxpr.invars]
+            linear = lambda *xs: _chosen(jax.core.eval_jaxpr(jaxpr, residuals, *xs), reached)
+            return jax.linear_transpose(linear, *structs)(_chosen(cotangents, reached))
+
+        return _Linear(push, pull, count, [var.aval for var in jaxpr.outvars], parallelize)
+
+    def __call__(self, *arrays: Any) -> Sequence[Any]:
+        return _linear_p.bind(*arrays, function=self)
+
+    def _batched(self, dims: Dims, size: int) -> _Linear:
+        def pull(residuals: Sequence[Any], cotangents: Sequence[Any]) -> Any:
+            found = jax.vmap(self.pull, (dims[: self.count], 0))(tuple(residuals), cotangents)
+            return [
+                x.sum(0) if d is None else jnp.moveaxis(x, 0, d) for x, d in zip(found, dims[self.count :])
+            ]
+
+        results = [jax.ShapeDtypeStruct((size, *result.shape), result.dtype) for result in self.results]
+        return _Linear(jax.vmap(self.push, dims), pull, self.count, results, self.parallelize)
+
+
+def transformable(split: Flat, derived: Derived) -> Flat:
+    """`split`, with the derivative and the batching of `derived.alone`, which computes the same."""
+    batchable = custom_vmap(lambda *arrays: list(split(*arrays)))
 
     @batchable.def_vmap
     def batched(size: int, is_batched: Sequence[bool], *arrays: Any) -> tuple[Any, Any]:
-        results = parallelize(jax.vmap(alone, [0 if flag else None for flag in is_batched], axis_size=size))(
-            *arrays
-        )
-        return results, [True] * len(results)
+        results = derived.batched(tuple(0 if flag else None for flag in is_batched), size)(*arrays)
+        return list(results), [True] * len(results)
 
-    differentiable = jax.custom_vjp(lambda *arrays: batchable(*arrays))
+    def derivative(arrays: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+        varied = tuple(type(t) is not SymbolicZero and real for t, real in zip(tangents, _are_real(arrays)))
+        results, linear = derived.linearized(varied)(*arrays)
+        zeros = [np.zeros(result.shape, jax.dtypes.float0) for result in results]
+        return list(results), _merged(zeros, _are_real(results), linear(*_chosen(tangents, varied)))
 
-    def forward(*arrays: Any) -> tuple[Any, Any]:
-        return parallelize(lambda *xs: jax.vjp(alone, *xs))(*arrays)
-
-    def backward(pullback: Any, cotangents: Sequence[Any]) -> Any:
-        # Integer arrays have cotangents of a dtype, float0, that no program can take or give.
-        is_real = lambda x: x.dtype != jax.dtypes.float0
-
-        def pull(pullback: Any, real: list[Any]) -> Any:
-            (*found,) = pullback([given if r is None else r for given, r in zip(cotangents, real)])
-            return tuple(x if is_real(x) else None for x in found)
-
-        return parallelize(pull)(pullback, [x if is_real(x) else None for x in cotangents])
-
-    differentiable.defvjp(forward, backward)
+    differentiable = jax.custom_jvp(lambda *arrays: batchable(*arrays))
+    differentiable.defjvp(derivative, symbolic_zeros=True)
     return differentiable
+
+
+# A call of a linear function, planned only if it is run: reverse mode runs its transpose instead.
+_linear_p = core.Primitive("parallelized_linear")
+_linear_p.multiple_results = True
+
+
+def _run(*arrays: Any, function: _Linear) -> Sequence[Any]:
+    return function.split_push(*arrays)
+
+
+def _batch(arrays: Sequence[Any], dims: Sequence[Any], *, function: _Linear) -> tuple[Any, Any]:
+    size = next(x.shape[dim] for x, dim in zip(arrays, dims) if dim is not None)
+    return function.batched(tuple(dims), size)(*arrays), [0] * len(function.results)
+
+
+def _differentiate(arrays: Sequence[Any], tangents: Sequence[Any], *, function: _Linear) -> Any:
+    varied = [type(tangent) is not ad.Zero for tangent in tangents]
+    call = lambda *xs: function.split_push(*_merged(arrays, varied, xs))
+    return jax.jvp(call, _chosen(arrays, varied), _chosen(tangents, varied))
+
+
+def _transpose(cotangents: Sequence[Any], *arrays: Any, function: _Linear) -> list[Any]:
+    given = [None if type(cotangent) is ad.Zero else cotangent for cotangent in cotangents]
+    if all(cotangent is None for cotangent in given):
+        return [None] * len(arrays)
+    found = [None] * function.count + list(function.split_pull(arrays[: function.count], given))
+    return [cotangent if ad.is_undefined_primal(x) else None for x, cotangent in zip(arrays, found)]
+
+
+_linear_p.def_impl(_run)
+_linear_p.def_abstract_eval(lambda *_, function: function.results)
+mlir.register_lowering(_linear_p, mlir.lower_fun(_run))
+batching.primitive_batchers[_linear_p] = _batch
+ad.primitive_jvps[_linear_p] = _differentiate
+ad.primitive_transposes[_linear_p] = _transpose
+
+
+def _has_custom_vjp(jaxpr: Any) -> bool:
+    is_custom = any(eqn.primitive.name == "custom_lin" for eqn in jaxpr.eqns)
+    return is_custom or any(map(_has_custom_vjp, core.subjaxprs(jaxpr)))
+
+
+def _are_real(arrays: Sequence[Any]) -> list[bool]:
+    return [jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact) for x in arrays]
+
+
+def _chosen(items: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
+    return [item for item, flag in zip(items, flags) if flag]
+
+
+def _merged(items: Sequence[Any], flags: Sequence[bool], replacements: Sequence[Any]) -> list[Any]:
+    remaining = iter(replacements)
+    return [next(remaining) if flag else item for item, flag in zip(items, flags)]

@@ -1,0 +1,90 @@
+"""A call inside `jit`, `grad`, `vmap` or a loop."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from jaxshard.api import meshes, pins
+from jaxshard.api.arguments import Structure
+from jaxshard.api.executable import Executable
+from jaxshard.api.options import Options
+from jaxshard.api.processes import compare_with_others
+from jaxshard.api.tracing import Traced
+from jaxshard.api.transforms import Derived, Flat, transformable
+from jaxshard.layout import spec_axes
+
+Parallelize = Callable[[Flat, Options], Flat]
+
+
+def nested(executable: Executable, parallelize: Parallelize) -> Flat:
+    """The split function, as one that JAX can transform."""
+    planned, task = executable.planned, executable.planned.task
+    compare_with_others(planned, [])
+    options = _without_pins(task.options, planned.mesh)
+    alone = _alone(task.name, task.options, task.structure, task.traced)
+    return transformable(executable.inlined, Derived(alone, lambda fn: parallelize(fn, options)))
+
+
+def call_closure(
+    name: str,
+    options: Options,
+    structure: Structure,
+    traced: Traced,
+    arrays: Sequence[Any],
+    parallelize: Parallelize,
+) -> Sequence[Any]:
+    """Calls a function that closes over traced values, by making those arguments."""
+    mesh = meshes.demanded_mesh(options.mesh, options.pins, [], options.plan and options.plan.mesh)
+    if mesh is None and traced.axis is not None:
+        mesh = meshes.over_all_devices((jax.device_count(),), [traced.axis])
+    split = parallelize(_alone(name, options, structure, traced), _without_pins(options, mesh))
+    return split(*traced.outer_tracers, *arrays)
+
+
+def explicit_mesh(arrays: Sequence[Any]) -> Any:
+    """The mesh on which the caller's types spell out shardings, if they do."""
+    mesh = meshes.context_mesh() or meshes.mesh_of_tracers(arrays)
+    return mesh if mesh is not None and AxisType.Explicit in mesh.axis_types else None
+
+
+def with_explicit_results(call: Flat, mesh: Any, shardings: Sequence[NamedSharding]) -> Flat:
+    """Runs `call` with Auto axes, where the types of a function and of its derivative need not agree."""
+    explicit = {name for name, kind in zip(mesh.axis_names, mesh.axis_types) if kind is AxisType.Explicit}
+
+    def typed(sharding: NamedSharding) -> NamedSharding:
+        spec = sharding.spec if meshes.same_places(sharding.mesh, mesh) else ()
+        kept = (tuple(axis for axis in spec_axes(entry) if axis in explicit) or None for entry in spec)
+        return NamedSharding(mesh.abstract_mesh, PartitionSpec(*kept))
+
+    return jax.sharding.auto_axes(lambda *xs: list(call(*xs)), out_sharding=list(map(typed, shardings)))
+
+
+def _without_pins(options: Options, mesh: Any) -> Options:
+    hardware = options.hardware or (options.plan and options.plan.hardware)
+    return dataclasses.replace(
+        options, mesh=mesh, in_shardings=None, out_shardings=None, plan=None, hardware=hardware
+    )
+
+
+def _alone(name: str, options: Options, structure: Structure, traced: Traced) -> Flat:
+    """Takes the traced values that it closed over, then its arguments. Pins go with it, as constraints."""
+    in_pins, out_pins = pins.of_call(options, structure, traced.results)
+    closed, count = traced.closed, len(traced.outer_tracers)
+
+    def pinned(values: Sequence[Any], pins: Sequence[Any]) -> list[Any]:
+        constrain = lambda x, pin: lax.with_sharding_constraint(x, getattr(pin, "spec", pin))
+        return [x if pin is None else constrain(x, pin) for x, pin in zip(values, pins)]
+
+    def alone(*values: Any) -> list[Any]:
+        outer = iter(values[:count])
+        consts = [next(outer) if isinstance(c, jax.core.Tracer) else c for c in closed.consts]
+        return pinned(jax.core.eval_jaxpr(closed.jaxpr, consts, *pinned(values[count:], in_pins)), out_pins)
+
+    alone.__name__ = name
+    return alone

@@ -1,0 +1,73 @@
+"""Searches for a task's plan: on one mesh, on the best shape of mesh, or again for less memory."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jaxshard.api import meshes
+from jaxshard.api.planned import Planned
+from jaxshard.api.progress import Report, progress
+from jaxshard.api.task import Task
+from jaxshard.layout import Grid
+from jaxshard.pipeline import Compilation, compile_program
+from jaxshard.schedule.overlap import NoExchange
+from jaxshard.schedule.steps import Step
+
+# A mesh with more axes is tried if the plan so far takes this many times a perfect split's time.
+_WORTH_ANOTHER_AXIS = 1.5
+
+
+def on_mesh(task: Task, mesh: Any, arrivals: Sequence[Any], report: Report) -> Planned:
+    arriving = task.arriving(mesh, arrivals)
+    report_stage = lambda stage: report(f"{stage} on {dict(mesh.shape)}")
+    compilation = compile_program(task.program, task.problem(mesh, arriving), report_stage)
+    return Planned(task, mesh, compilation, frozenset(arriving))
+
+
+def on_best_mesh(task: Task, arrivals: Sequence[Any], report: Report) -> Planned:
+    """Adds one axis at a time, while that pays."""
+    best = on_mesh(task, meshes.over_all_devices((jax.device_count(),)), arrivals, report)
+    names_axes = task.inner_pins or task.options.has_links_by_axis
+    while not names_axes and _leaves_room(best.compilation):
+        coarser = best
+        for shape in meshes.finer_shapes(tuple(coarser.mesh.shape.values())):
+            with contextlib.suppress(NoExchange):  # `exchange_groups` rules this shape out
+                candidate = on_mesh(task, meshes.over_all_devices(shape), arrivals, report)
+                best = candidate if candidate.compilation.beats(best.compilation) else best
+        if best is coarser:
+            break
+    return best
+
+
+def tightened(planned: Planned, limit: float) -> Planned:
+    """A plan for less memory, with the same layouts for arguments and results."""
+    decisions, problem = planned.compilation.decisions, planned.compilation.problem
+    boundary = dataclasses.replace(
+        problem.boundary, inputs=dict(enumerate(decisions.inputs)), outputs=dict(enumerate(decisions.outputs))
+    )
+    with progress(planned.task.name) as report:
+        tighter = dataclasses.replace(problem, boundary=boundary, memory_limit=limit)
+        compilation = compile_program(planned.task.program, tighter, report)
+    return dataclasses.replace(planned, compilation=dataclasses.replace(compilation, problem=problem))
+
+
+def _leaves_room(compilation: Compilation) -> bool:
+    """Compares with the time if all work were split evenly and nothing were sent, or that of two launches."""
+    machine = compilation.problem.machine
+    steps = [(step, trips) for step, trips in compilation.schedule.walk() if step.site and not step.transfers]
+    work = sum(step.seconds * trips * _sharers(step, machine.grid) for step, trips in steps)
+    ideal = max(work / math.prod(machine.grid.sizes), 2 * max(machine.latencies, default=0))
+    return compilation.schedule.seconds > _WORTH_ANOTHER_AXIS * ideal or bool(compilation.excess)
+
+
+def _sharers(step: Step, grid: Grid) -> float:
+    """How many devices share a step's work. One that works on padding does not."""
+    buffers = [b for b in (*step.inputs, *step.outputs) if b.layout.split_axes and b.value.size]
+    filled = [b.value.size / math.prod(b.shape) / grid.count(b.layout.split_axes) for b in buffers]
+    return grid.count({axis for b in buffers for axis in b.layout.split_axes}) * min(filled, default=1)
