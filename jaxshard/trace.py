@@ -21,28 +21,20 @@ from jaxshard.errors import ShardingError
 from jaxshard.program import Op, Program, Value
 from jaxshard.source import Source, is_users_file
 
-# Calls that only wrap a jaxpr, and the parameter that holds it. Custom derivatives may go, because
-# every derivative is taken before the program is imported.
+# Calls that only wrap a jaxpr. Custom derivatives may go, because every derivative is taken before the
+# program is imported.
 _CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "composite": "jaxpr",
-    "call": "call_jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "eval_jaxpr": "jaxpr",
-    "xla_metadata_call": "jaxpr",
-    "custom_vmap_call": "call",
-    "custom_partitioning": "call",
-    "linear_call": "callee",
-    "remat_opt": "fwd_jaxpr",
+    *("jit", "remat2", "remat_opt", "composite", "call", "closed_call", "eval_jaxpr", "xla_metadata_call"),
+    *("custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "custom_partitioning", "linear_call"),
 }
+_CALLEE_PARAMETERS = ("jaxpr", "call_jaxpr", "call", "callee", "fwd_jaxpr")
 # The plan decides where values lie, so an operation that only places or marks one is its operand.
 _IDENTITIES = {
     *("copy", "device_put", "reshard", "layout_constraint", "relayout", "with_memory_space_constraint"),
     *("name", "stage", "stop_gradient", "random_clone"),
 }
+# No operation of a program has one of these names.
+ABSORBED = {*_CALLS, *_IDENTITIES, "custom_linear_solve", "call_hi_primitive", "shard_map"}
 _MESH_PARAMETERS = ("sharding", "out_sharding")
 
 
@@ -172,7 +164,8 @@ class _Importer:
         return self.builder.add(Op(name, params, operands, results, apply, source, (), _has_effects(eqn)))
 
     def wrapped(self, eqn: Any, operands: tuple[Value, ...], source: Source) -> Sequence[Value]:
-        name, inner = eqn.primitive.name, eqn.params[_CALLS[eqn.primitive.name]]
+        name = eqn.primitive.name
+        inner = next(eqn.params[key] for key in _CALLEE_PARAMETERS if key in eqn.params)
         if name == "remat2" and eqn.params["differentiated"]:
             operands = self.barrier(operands, eqn.params["prevent_cse"], source)
         if name == "linear_call":

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jaxshard.errors import ShardingError
 from jaxshard.program import Op
 from jaxshard.rules.rule import Rule, all_whole, builtin
 from jaxshard.rules.site import Site
+from jaxshard.trace import Bind
 
 
 def _once(site: Site, call: Any, results: Sequence[Any], *operands: Any) -> list[Any]:
@@ -34,19 +36,19 @@ def _refuse_order(op: Op, site: Site) -> None:
         )
 
 
-@builtin("debug_print", "debug_callback", "rng_uniform")
+@builtin("rng_uniform")
 def _on_one_device(op: Op, **_: Any) -> Rule:
     def run(site: Site, *operands: Any) -> Sequence[Any]:
-        _refuse_order(op, site)
         return _once(site, site.bind, op.outputs, *operands) if site.grid.names else site.bind(*operands)
 
     return all_whole(op, run=run, always_exchanges=True)
 
 
-@builtin("pure_callback", "io_callback")
-def _callback(op: Op, *, callback: Any, **_: Any) -> Rule:
+@builtin("pure_callback", "io_callback", "debug_callback", "debug_print")
+def _callback(op: Op, **params: Any) -> Rule:
     """If the callback raises, all devices must: the others would wait for the first one for ever."""
     host_call = jax.pure_callback if op.name == "pure_callback" else io_callback
+    callback = params.get("callback") or functools.partial(cast(Bind, op.apply).primitive.impl, **params)
     results = [*(value.struct for value in op.outputs), jax.ShapeDtypeStruct((), np.int32)]
     failure: list[Exception] = [RuntimeError(f"{op.source}: the callback failed in process 0")]
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable
-from typing import Any
 
 import jax
 
-from jaxshard.program import Op, Value
+from jaxshard.program import Op, Program, Shape
 from jaxshard.rules.rule import Rule
 from jaxshard.trace import to_jaxpr, to_program
 
@@ -34,25 +34,34 @@ def _mapped_operands(op: Op, dim: int) -> list[int]:
         return []
     matching = [i for i, value in enumerate(op.inputs) if has_dim(value)]
     highest = [i for i in matching if op.inputs[i].ndim == max(op.inputs[j].ndim for j in matching)]
-    # A second size shows that no parameter of the primitive has the first built in.
-    is_batch = lambda mapped: all(_maps_to_itself(op, dim, mapped, rows) for rows in (size, size + 1))
-    return next((mapped for mapped in (matching, highest, matching[:1]) if mapped and is_batch(mapped)), [])
+    return next((m for m in (matching, highest, matching[:1]) if m and _is_batch(op, dim, m)), [])
 
 
-def _maps_to_itself(op: Op, dim: int, mapped: list[int], rows: int) -> bool:
-    def resized(value: Value) -> Any:
-        return jax.ShapeDtypeStruct((*value.shape[:dim], rows, *value.shape[dim + 1 :]), value.dtype)
-
-    in_axes = [dim if i in mapped else None for i in range(len(op.inputs))]
-    structs = [resized(value) if i in mapped else value.struct for i, value in enumerate(op.inputs)]
-    try:
-        program = to_program(
-            to_jaxpr(jax.vmap(lambda *xs: op.apply(*xs, **op.params), in_axes, dim), *structs)
+def _is_batch(op: Op, dim: int, mapped: list[int]) -> bool:
+    def operands(before: Shape, rows: Shape) -> list[jax.ShapeDtypeStruct]:
+        resized = lambda v: jax.ShapeDtypeStruct(
+            (*before, *v.shape[:dim], *rows, *v.shape[dim + 1 :]), v.dtype
         )
+        return [resized(value) if i in mapped else value.struct for i, value in enumerate(op.inputs)]
+
+    size, apply = op.outputs[0].shape[dim], functools.partial(op.apply, **op.params)
+    # A second size shows that no parameter of the primitive has the first built in.
+    trials = [(dim, operands((), (size,))), (dim, operands((), (size + 1,)))]
+    if op.outputs[0].ndim == 1:
+        # A vector may be one whole problem. It is not, if a batch may also lie behind another dimension.
+        trials.append((1, operands((size + 2,), (size,))))
+    try:
+        # `vmap` does not ask whether one row alone is a valid operand.
+        jax.jit(apply).lower(*operands((), ()))
+        for axis, structs in trials:
+            in_axes = [axis if i in mapped else None for i in range(len(structs))]
+            if not _is_just(op, to_program(to_jaxpr(jax.vmap(apply, in_axes, axis), *structs))):
+                return False
     except Exception:  # another library's code refused these shapes, or has no vmap rule
         return False
-    if len(program.ops) != 1:
-        return False
-    (found,) = program.ops
-    same_values = (found.inputs, found.outputs) == (program.inputs, program.outputs)
-    return same_values and (found.name, found.params) == (op.name, op.params)
+    return True
+
+
+def _is_just(op: Op, program: Program) -> bool:
+    found = [(other.name, other.params, other.inputs, other.outputs) for other in program.ops]
+    return found == [(op.name, op.params, program.inputs, program.outputs)]

@@ -134,7 +134,7 @@ def reshape(d):
 @case
 def iota(d):
     shape, dtype = d.shape(2), d.pick(np.int32, np.float32, np.uint8, jnp.bfloat16)
-    return lambda: [lax.broadcasted_iota(dtype, shape, dim) for dim in (0, 1)],
+    return (lambda: [lax.broadcasted_iota(dtype, shape, dim) for dim in (0, 1)],)
 
 
 def reduction(name, kinds):
@@ -267,7 +267,12 @@ def grouped_convolution(d):
 def _window(d):
     tiled = d.int(2, 3)
     sizes, strides = (1, tiled, d.int(1, 4)), (1, tiled, d.int(1, 3))
-    return (d.size(), tiled * d.size(), d.size(8)), sizes, strides, ((0, 0), (0, 0), (d.int(0, 2), d.int(0, 2)))
+    return (
+        (d.size(), tiled * d.size(), d.size(8)),
+        sizes,
+        strides,
+        ((0, 0), (0, 0), (d.int(0, 2), d.int(0, 2))),
+    )
 
 
 @case
@@ -388,7 +393,14 @@ def scatter(name, kinds):
     CASES[name] = make
 
 
-for _name, _kinds in {"": "ffibk", "_add": "ffic", "_sub": "fi", "_mul": "fi", "_min": "fb", "_max": "fi"}.items():
+for _name, _kinds in {
+    "": "ffibk",
+    "_add": "ffic",
+    "_sub": "fi",
+    "_mul": "fi",
+    "_min": "fb",
+    "_max": "fi",
+}.items():
     scatter(f"scatter{_name}", _kinds)
 
 

@@ -7,11 +7,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
+from support import mesh_of, split_like_one_device
+
+import jaxshard
 
 # The number of seeds in the long mode of the two generic checks. 0 is the quick mode.
 LONG = int(os.environ.get("JAXSHARD_LONG", "0"))
 # Compiling takes nearly all of the time of these checks.
 UNOPTIMIZED = {"xla_backend_optimization_level": 0}
+
+
+def assert_rows_stay_apart(fn, *args, **options):
+    """Where links are this slow, a plan has a collective only if some operation cannot split by rows."""
+    slow_links = jaxshard.Hardware(flops=1e9, memory_bandwidth=1e9, link_bandwidth=1e3, link_latency=1.0)
+    pins = {"in_shardings": P("x"), "out_shardings": P("x")}
+    plan = split_like_one_device(
+        fn, *args, mesh=mesh_of(4), hardware=slow_links, strict=True, **pins, **options
+    )
+    assert not plan.collectives
 
 
 def is_key(array):
@@ -70,7 +83,11 @@ def assert_parts_match(shards, want, value, layout, grid, label):
         want.dtype,
     ), label
     is_inexact = jnp.issubdtype(want.dtype, jnp.inexact)
-    wide = (lambda a: a.astype(np.result_type(np.float32, a.dtype.kind == "c" and 1j))) if is_inexact else np.array
+    wide = (
+        (lambda a: a.astype(np.result_type(np.float32, a.dtype.kind == "c" and 1j)))
+        if is_inexact
+        else np.array
+    )
     sums = {}
     for shard, (box, _, group) in zip(shards, _blocks(value.shape, layout, grid)):
         real = wide(shard[(*map(slice, want[box].shape), ...)])

@@ -5,6 +5,8 @@ import zlib
 
 import numpy as np
 import pytest
+from rules.cases import CASES, Draw
+from rules.shards import LONG, check_sites, on_one_device
 from support import FREE_LINKS, mesh_of
 
 from jaxshard.hardware import Machine
@@ -12,8 +14,6 @@ from jaxshard.layout import Grid
 from jaxshard.rules.catalog import STRUCTURAL, Catalog
 from jaxshard.simplify import simplify
 from jaxshard.trace import to_jaxpr, to_program
-from rules.cases import CASES, Draw
-from rules.shards import LONG, check_sites, on_one_device
 
 MESHES = [(2, 2), (4,), (3, 2), (2,), (3,), (2, 4), (8,)]
 SAMPLE = 10  # choices of one case, in the quick mode

@@ -1,0 +1,70 @@
+"""No primitive of JAX is forgotten, and JAX's own functions run split."""
+
+import contextlib
+import subprocess
+import sys
+import warnings
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg
+import jax.scipy.signal
+import jax.scipy.special
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec as P
+from rules.shards import LONG, assert_rows_stay_apart
+from support import normal, split_like_one_device
+
+from jaxshard.rules.catalog import STRUCTURAL
+from jaxshard.rules.rule import RULES
+from jaxshard.rules.unsplit import WHY_NO_RULE
+from jaxshard.trace import ABSORBED
+
+# In a process of its own, since other tests import libraries that define more.
+LIST_PRIMITIVES = """
+import gc, jax.ad_checkpoint, jax.experimental, jax.image, jax.scipy.linalg, jax.scipy.signal, jax.scipy.stats
+from jax.extend.core import Primitive
+print(*{found.name for found in gc.get_objects() if isinstance(found, Primitive)})
+"""
+MODULES = [jnp, jnp.linalg, jnp.fft, jax.nn, jax.lax, jax.scipy.linalg, jax.scipy.special, jax.scipy.signal]
+# The first four leave their results undefined. The last four act on the process or the disk.
+LEFT_OUT = ["empty", "empty_like", "rng_uniform", "ndarray", "load", "save", "savez", "set_printoptions"]
+FUNCTIONS = {
+    f"{module.__name__}.{name}": found
+    for module in MODULES
+    for name, found in sorted(vars(module).items())
+    if callable(found) and not name.startswith("_") and name not in LEFT_OUT
+}
+
+
+def test_each_primitive_has_a_rule_or_a_reason_for_none():
+    names = set(subprocess.check_output([sys.executable, "-c", LIST_PRIMITIVES], text=True).split())
+    handled = {*RULES, *STRUCTURAL, *ABSORBED}
+    assert len(names) > 250
+    assert names - handled - WHY_NO_RULE.keys() == set()
+    assert handled & WHY_NO_RULE.keys() == set()
+
+
+def first_use(fn):
+    """`fn` over a batch, with the first arguments that it takes among a few that suit most functions."""
+    x = abs(normal(0, 8, 4, 4))
+    matrices, whole = (x @ x.mT / 9 + np.eye(4, dtype=np.float32)) / 2, (4 * x).astype(np.int32)
+    for a in (matrices, x[:, 0], whole, whole[:, 0]):
+        for args in ([a], [a, a[::-1]], [a, a[::-1], a]):
+            with contextlib.suppress(Exception), warnings.catch_warnings(action="error"):
+                if jax.tree.leaves(jax.jit(jax.vmap(fn)).lower(*args).out_info):
+                    return jax.vmap(lambda *xs: fn(*xs)), args
+    return None
+
+
+@pytest.mark.parametrize("name", list(FUNCTIONS)[:: 1 if LONG else 60])
+def test_a_function_of_jax_runs_split(name):
+    if (use := first_use(FUNCTIONS[name])) is None:
+        pytest.skip("it needs other arguments")
+    assert_rows_stay_apart(use[0], *use[1], tolerance=1e-3)
+
+
+def test_resizing_splits_by_rows():
+    resize = lambda x: [jax.image.resize(x, (24, 6), method) for method in ("nearest", "cubic")]
+    split_like_one_device(resize, normal(0, 16, 4), in_shardings=P("x"), strict=True)
