@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
+import operator
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,10 +30,11 @@ class Executable:
 
     @functools.cached_property
     def flat(self) -> Callable[..., Sequence[Any]]:
-        """Takes placed arrays, donates those that results replace, and gives a list."""
+        """Takes placed arrays, donates those that results replace, and gives the results in order."""
         jitted = functools.cache(_flat_jit)
         self._fit(lambda planned: jitted(planned).lower(*_structs(planned)))
-        return jitted(self.planned)
+        run, places = jitted(self.planned), _places(self.planned)
+        return run if places is None else lambda *arrays: operator.itemgetter(*places)(run(*arrays))
 
     @functools.cached_property
     def inlined(self) -> Callable[..., Sequence[Any]]:
@@ -45,10 +49,10 @@ class Executable:
             return lowered(self.planned)
 
     def _fit(self, lower: Callable[[Planned], jax.stages.Lowered]) -> None:
-        planned, task, least = self.planned, self.planned.task, float("inf")
+        planned, task, least = self.planned, self.planned.task, math.inf
         if self._is_known_to_fit or (limit := task.options.limit_for(planned.mesh)) is None:
             return
-        aim = float("inf")
+        aim = math.inf
         for attempt in range(_REPLANS + 1):
             with meshes.outside_other_meshes(planned.mesh):
                 actual = compiled_peak(lower(planned).compile())  # JAX keeps it for the first call
@@ -91,7 +95,7 @@ def _function(planned: Planned) -> Callable[..., list[Any]]:
 
 def _flat_jit(planned: Planned) -> Any:
     donated = sorted(_in_place(planned).values())
-    return _jit(planned, list, in_shardings=tuple(planned.in_shardings), donate_argnums=donated)
+    return _jit(planned, None, in_shardings=tuple(planned.in_shardings), donate_argnums=donated)
 
 
 def _lowered(planned: Planned) -> jax.stages.Lowered:
@@ -100,39 +104,52 @@ def _lowered(planned: Planned) -> jax.stages.Lowered:
     kwargs = args.pop() if structure.has_keywords else {}
     # jit takes no keywords beside `in_shardings`. The structs' own shardings then serve.
     pins = {} if kwargs else {"in_shardings": structure.tree.fill(planned.in_shardings, keep_others=False)}
+    assemble, places = functools.partial(results.fill, keep_others=False), _places(planned)
     jitted = _jit(
         planned,
-        functools.partial(results.fill, keep_others=False),
+        None if places else assemble,
         donate_argnums=[key for key in structure.donated if isinstance(key, int)],
         donate_argnames=[key for key in structure.donated if isinstance(key, str)],
         **pins,
     )
-    return jitted.trace(*args, **kwargs).lower(lowering_platforms=_platforms(planned))
+    lowered = jitted.trace(*args, **kwargs).lower(lowering_platforms=_platforms(planned))
+    if places:
+        lowered.out_tree = jax.tree.structure(_Reordered(places, lambda xs: assemble([xs[i] for i in places])))
+    return lowered
 
 
-def _jit(planned: Planned, assemble: Callable[[list[Any]], Any], **options: Any) -> Any:
-    """JAX gives the n-th donated buffer of a size to the n-th result of that size, so order them alike."""
-    run, in_place = _function(planned), _in_place(planned)
-    count = len(planned.out_shardings)
-    order = (*sorted(in_place, key=in_place.__getitem__), *(i for i in range(count) if i not in in_place))
-    if order == tuple(range(count)):
-        pack = assemble
-    else:
-        places = sorted(range(count), key=order.__getitem__)
-        restore = lambda leaves: assemble([leaves[place] for place in places])
-        pack = lambda results: _Reordered([results[i] for i in order], restore)
+def _jit(planned: Planned, assemble: Callable[[Sequence[Any]], Any] | None, **options: Any) -> Any:
+    """Without `assemble`, the results come as a list in the order of `_places`."""
+    run, places = _function(planned), _places(planned) or range(len(planned.out_shardings))
+    pack = assemble or (lambda results: [results[i] for i in sorted(range(len(places)), key=places.__getitem__)])
 
     def jitted(*args: Any, **kwargs: Any) -> Any:
         return pack(run(*jax.tree.leaves((args, kwargs))))
 
     jitted.__name__ = run.__name__
     # A donated argument that is never read still has a buffer to give.
-    return jax.jit(jitted, out_shardings=pack(planned.out_shardings), keep_unused=bool(in_place), **options)
+    keep_unused = bool(_in_place(planned))
+    return jax.jit(jitted, out_shardings=pack(planned.out_shardings), keep_unused=keep_unused, **options)
+
+
+def _places(planned: Planned) -> list[int] | None:
+    """Where each result must stand to get its own argument's buffer; None if all do as they are.
+
+    JAX gives the n-th donated buffer of one shape and dtype to the n-th result of that shape and dtype.
+    """
+    in_place, queues = _in_place(planned), defaultdict(list)
+    for i, buffer in enumerate(planned.compilation.schedule.outputs):
+        queues[buffer.shape, buffer.value.dtype].append(i)
+    places = list(range(len(planned.out_shardings)))
+    for queue in queues.values():
+        for i, place in zip(sorted(queue, key=lambda i: in_place.get(i, math.inf)), queue):
+            places[i] = place
+    return None if places == sorted(places) else places
 
 
 @jax.tree_util.register_pytree_node_class
 class _Reordered:
-    """Results that jit sees in one order, and that come out of it in their own."""
+    """The results of a compiled program, which `restore` puts in the function's own order and tree."""
 
     def __init__(self, leaves: Sequence[Any], restore: Callable[[Sequence[Any]], Any]) -> None:
         self.leaves, self.restore = leaves, restore
