@@ -6,8 +6,9 @@ import contextlib
 import functools
 import gc
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from jaxshard.layout import Layout
 from jaxshard.problem import Decisions, Problem
 from jaxshard.program import Program
 from jaxshard.rules.catalog import Catalog
@@ -15,6 +16,7 @@ from jaxshard.schedule import improve
 from jaxshard.schedule.build import build
 from jaxshard.schedule.donation import written_in_place
 from jaxshard.schedule.memory import Usage, usage
+from jaxshard.schedule.overlap import NoExchange
 from jaxshard.schedule.steps import Schedule
 from jaxshard.search import search
 from jaxshard.simplify import ALTERNATIVES
@@ -30,6 +32,7 @@ class Compilation:
     decisions: Decisions
     schedule: Schedule
     gap: float | None = None
+    refusal: NoExchange | None = None  # why the schedule lacks the exchange groups that were asked for
 
     @functools.cached_property
     def usage(self) -> Usage:
@@ -42,7 +45,7 @@ class Compilation:
 
     @property
     def ideal_seconds(self) -> float:
-        """The time if all work were split evenly and nothing were sent, or at least that of a few launches."""
+        """The time if all work were split evenly and nothing were sent; at least that of two launches."""
         machine = self.problem.machine
         shared = sum(
             step.seconds
@@ -54,7 +57,8 @@ class Compilation:
         return max(shared / machine.grid.count(machine.grid.names), 2 * max(machine.latencies, default=0))
 
     def beats(self, other: Compilation) -> bool:
-        return (self.excess, self.schedule.seconds) < (other.excess, _WORTHWHILE * other.schedule.seconds)
+        ours = bool(self.refusal), self.excess, self.schedule.seconds
+        return ours < (bool(other.refusal), other.excess, _WORTHWHILE * other.schedule.seconds)
 
 
 @contextlib.contextmanager
@@ -72,6 +76,25 @@ def _without_cycle_collection() -> Iterator[None]:
 @_without_cycle_collection()
 def compile_program(program: Program, problem: Problem, report: Callable[[str], None]) -> Compilation:
     """The best plan for a simplified program; the smallest, if none fits."""
+    best = _best_alternative(program, problem, report)
+    if best.refusal:
+        best = _best_alternative(program, _with_stacks_split(program, problem), report)
+    if best.refusal:
+        raise best.refusal
+    return best
+
+
+def _with_stacks_split(program: Program, problem: Problem) -> Problem:
+    """Where experts are cheap to replicate, a plan exchanges tokens only if the experts are held split."""
+    grid, boundary = problem.machine.grid, problem.boundary
+    by_rows = {
+        i: Layout.whole(v.ndim).with_dim(0, grid.names) for i, v in enumerate(program.inputs) if v.ndim > 2
+    }
+    split = {i: layout for i, layout in by_rows.items() if layout.divides(program.inputs[i].shape, grid)}
+    return replace(problem, boundary=replace(boundary, inputs={**split, **boundary.inputs}))
+
+
+def _best_alternative(program: Program, problem: Problem, report: Callable[[str], None]) -> Compilation:
     catalog = Catalog(problem.machine)
     report("searching")
     best = _searched(program, (), problem, catalog)
@@ -102,9 +125,14 @@ def scheduled(
 def _searched(
     program: Program, alternatives: tuple[str, ...], problem: Problem, catalog: Catalog
 ) -> Compilation:
-    finish = functools.lru_cache(maxsize=2)(
-        lambda found: scheduled(program, alternatives, problem, found, catalog)
-    )
+    @functools.lru_cache(maxsize=2)
+    def finish(decisions: Decisions) -> Compilation:
+        try:
+            return scheduled(program, alternatives, problem, decisions, catalog)
+        except NoExchange as refusal:
+            plain = scheduled(program, alternatives, replace(problem, exchange_groups=1), decisions, catalog)
+            return replace(plain, refusal=refusal)
+
     decisions, gap = search(program, problem, catalog, lambda found: finish(found).usage.peak)
     compilation = finish(decisions)
     compilation.gap = gap

@@ -60,6 +60,8 @@ class Step:
     bodies: tuple[Schedule, ...] = ()
     trips: int = 1
     has_effects: bool = False
+    # Of a blockwise step: seconds of arrivals and of departures, before its trips, beside each, and after.
+    stages: tuple[tuple[float, float], ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

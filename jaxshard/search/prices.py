@@ -64,4 +64,5 @@ class Prices:
         copies = COPIES["all_to_all"] * moved.sum(-1) * share + LOCAL_SHARE * is_local.any(-1) / count(
             is_split
         )
+        copies += COPIES.get("all_gather", 0) * (was_split & ~is_split).any(-1) / count(is_split)
         return latency, per_byte + copies / machine.memory_bandwidth, changes.any(-1) / count(is_split)

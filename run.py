@@ -1,0 +1,56 @@
+"""Sets up a virtual environment beside this file, then runs the demo or the tests in it.
+
+python3 run.py demo     plans a training step, shows the plan and checks it against one device
+python3 run.py test     runs the tests; further arguments go to pytest
+"""
+
+import glob
+import os
+import shutil
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+ENVIRONMENT = ROOT / f".venv-{sys.version_info.major}.{sys.version_info.minor}"
+PYTHON = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin") / "python"
+
+
+def accelerator_support() -> list[str]:
+    if shutil.which("nvidia-smi"):
+        return ["jax[cuda12]"]
+    return ["jax[tpu]"] if glob.glob("/dev/accel[0-9]*") or "TPU_ACCELERATOR_TYPE" in os.environ else []
+
+
+def install(*requirements: str) -> None:
+    """Does nothing if the same requirements, and the same project file, were installed last time."""
+    stamp, wanted = (
+        ENVIRONMENT / "installed.txt",
+        "\n".join([*requirements, (ROOT / "pyproject.toml").read_text()]),
+    )
+    if stamp.exists() and stamp.read_text() == wanted:
+        return
+    print(f"Installing into {ENVIRONMENT.name}", flush=True)
+    venv.create(ENVIRONMENT, with_pip=True)
+    if subprocess.call([PYTHON, "-m", "pip", "install", "--quiet", "--editable", *requirements], cwd=ROOT):
+        sys.exit("pip could not install jaxshard; its error is above.")
+    stamp.write_text(wanted)
+
+
+def main() -> int:
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit("jaxshard needs Python 3.11 or newer.")
+    if sys.argv[1:] == ["demo"]:
+        install(".[examples]", *accelerator_support())
+        return subprocess.call([PYTHON, "examples/train.py"], cwd=ROOT)
+    if sys.argv[1:2] == ["test"]:
+        install(".[test]")
+        return subprocess.call(
+            [PYTHON, "-m", "pytest", "--numprocesses=auto", "--maxprocesses=8", *sys.argv[2:]], cwd=ROOT
+        )
+    sys.exit(__doc__)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
