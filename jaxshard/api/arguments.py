@@ -194,15 +194,19 @@ class Binder:
         return frozenset([*numbers, *names, *(self.positional[n] for n in numbers if 0 <= n < count)])
 
 
+def struct_of(array: Any) -> jax.ShapeDtypeStruct:
+    """Shape and dtype alone: a mesh must not leak into the trace."""
+    aval = jax.typeof(array)
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+
+
 def structs_of(arrays: Sequence[Any], structure: Structure) -> tuple[jax.ShapeDtypeStruct, ...]:
-    """Shapes and dtypes alone: a mesh must not leak into the trace."""
-    structs = []
-    for i, array in enumerate(arrays):
-        try:
-            aval = jax.typeof(array)
-        except (TypeError, OverflowError) as error:
-            raise ShardingError(
-                f"{structure.paths()[i]} is not a value that JAX can take. Convert it, or make it static. {error}"
-            ) from None
-        structs.append(jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type))
+    structs: list[jax.ShapeDtypeStruct] = []
+    try:
+        structs.extend(map(struct_of, arrays))
+    except (TypeError, OverflowError) as error:
+        raise ShardingError(
+            f"{structure.paths()[len(structs)]} is not a value that JAX can take. Convert it, or make it "
+            f"static. {error}"
+        ) from None
     return tuple(structs)

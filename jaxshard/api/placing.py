@@ -35,7 +35,7 @@ def copied(array: Any, sharding: NamedSharding) -> jax.Array:
 
 def _is_local(array: Any) -> bool:
     return isinstance(array, np.ndarray) or (
-        isinstance(array, jax.Array) and array.is_fully_addressable and not array.weak_type
+        isinstance(array, jax.Array) and array.is_fully_addressable and not jax.typeof(array).weak_type
     )
 
 
