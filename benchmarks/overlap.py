@@ -87,8 +87,8 @@ def exchanged_bytes(hlo):
             if operation.endswith("-start") and '"is_sync":true' not in attributes:
                 in_flight[name] = count, False
         elif operation in ("custom-call", "fusion") and IS_PRODUCT.search(name + attributes):
-            if any(re.search(rf"\b{HIDDEN}\b", shapes[operand]) for operand in operands):
-                in_flight = {start: (count, True) for start, (count, _) in in_flight.items()}
+            is_expert = any(re.search(rf"\b{HIDDEN}\b", shapes[operand]) for operand in operands)
+            in_flight = {start: (count, was or is_expert) for start, (count, was) in in_flight.items()}
     return hidden, total
 
 

@@ -68,17 +68,28 @@ def run_in_blocks(
     return state, [x.total() if isinstance(x, _Sum) else x for x in results]
 
 
-def with_block(whole: Any, block: Any, number: Any, count: int, dim: int) -> jax.Array:
+def with_block(whole: Any, block: Any, number: Any, count: int, dim: int, stripes: int = 1) -> jax.Array:
     """`whole`, which is `count` blocks long and may not exist yet, with one block filled in."""
+    if stripes > 1:
+        whole = None if whole is None else _striped(whole, dim, stripes)
+        filled = with_block(whole, _striped(block, dim, stripes), number, count, dim + 1)
+        return lax.collapse(filled, dim, dim + 2)
     size = block.shape[dim]
     if whole is None:
         whole = jnp.zeros_like(block, shape=(*block.shape[:dim], size * count, *block.shape[dim + 1 :]))
     return lax.dynamic_update_slice_in_dim(whole, block, number * size, dim, allow_negative_indices=False)
 
 
-def block_of(whole: Any, number: Any, count: int, dim: int) -> jax.Array:
+def block_of(whole: Any, number: Any, count: int, dim: int, stripes: int = 1) -> jax.Array:
+    """With several `stripes`, the dimension has that many equal parts, and a block has its share of each."""
+    if stripes > 1:
+        return lax.collapse(block_of(_striped(whole, dim, stripes), number, count, dim + 1), dim, dim + 2)
     size = whole.shape[dim] // count
     return rows_at(whole, number * size, size, dim)
+
+
+def _striped(x: Any, dim: int, stripes: int) -> jax.Array:
+    return x.reshape(*x.shape[:dim], stripes, -1, *x.shape[dim + 1 :])
 
 
 def added(total: Any, part: Any) -> jax.Array:

@@ -23,7 +23,8 @@ def device_count(routine: str, axis_name: Any) -> int:
     axes, sizes = axes_of(axis_name), manual_axes(routine)
     if not axes or any(axis not in list(sizes) for axis in axes) or len(set(axes)) < len(axes):
         raise ShardingError(
-            f"{routine} got the axes {axis_name!r}. Name one or more of the shard_map's {list(sizes)}, each once."
+            f"{routine} got the axes {axis_name!r}. "
+            f"Name one or more of the shard_map's {list(sizes)}, each once."
         )
     return math.prod(sizes[axis] for axis in axes)
 

@@ -80,14 +80,15 @@ def _matched(send_to: Ranks, receive_from: Ranks, arrays: int, devices: int) -> 
     for rank, ranks in enumerate(send_to):
         if len(ranks) > arrays:
             raise ShardingError(
-                f"neighbour_exchange got {arrays} arrays, but send_to[{rank}] is {ranks}. List one rank for each."
+                f"neighbour_exchange got {arrays} arrays, but send_to[{rank}] is {ranks}. "
+                "List one rank for each."
             )
     for sender, receiver in sorted({*sent, *awaited}):
         given, taken = (len(side.get((sender, receiver), ())) for side in (sent, awaited))
         if given != taken:
             raise ShardingError(
-                f"In neighbour_exchange, rank {sender} sends {given} to rank {receiver}, which receives {taken} "
-                f"from it: send_to[{sender}] is {send_to[sender]} and receive_from[{receiver}] is "
+                f"In neighbour_exchange, rank {sender} sends {given} to rank {receiver}, which receives "
+                f"{taken} from it: send_to[{sender}] is {send_to[sender]} and receive_from[{receiver}] is "
                 f"{receive_from[receiver]}. List each message on both sides."
             )
     return [_Message(*pair, *places) for pair in sent for places in zip(sent[pair], awaited[pair])]
@@ -98,7 +99,8 @@ def _positions(name: str, table: Any, devices: int) -> dict[tuple[int, ...], lis
     is_list = lambda x: hasattr(x, "__len__") and not isinstance(x, str | dict)
     if not is_list(table) or len(table) != devices or not all(map(is_list, table)):
         raise ShardingError(
-            f"neighbour_exchange got {name}={table!r}. Give a list of ranks for each of the {devices} devices."
+            f"neighbour_exchange got {name}={table!r}. "
+            f"Give a list of ranks for each of the {devices} devices."
         )
     found: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for rank, partners in enumerate(table):
@@ -107,7 +109,8 @@ def _positions(name: str, table: Any, devices: int) -> dict[tuple[int, ...], lis
                 continue
             if not is_whole_number(partner) or not 0 <= partner < devices:
                 raise ShardingError(
-                    f"neighbour_exchange got {name}[{rank}]={partners}. Give ranks from 0 to {devices - 1}, or None."
+                    f"neighbour_exchange got {name}[{rank}]={partners}. "
+                    f"Give ranks from 0 to {devices - 1}, or None."
                 )
             found[rank, int(partner)].append(position)
     return found

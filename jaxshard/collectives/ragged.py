@@ -27,7 +27,8 @@ def ragged_all_to_all(
     dimension("ragged_all_to_all", "the rows' dimension", 0, rows)
     if sizes.shape != (devices,) or not jnp.issubdtype(sizes.dtype, jnp.integer):
         raise ShardingError(
-            f"ragged_all_to_all got sizes of {sizes.dtype}{list(sizes.shape)}. Give {devices} integers, one a rank."
+            f"ragged_all_to_all got sizes of {sizes.dtype}{list(sizes.shape)}. "
+            f"Give {devices} integers, one for each rank."
         )
     capacity = devices * len(rows) if capacity is None else capacity
     if not is_whole_number(capacity) or capacity < 1 or not len(rows):

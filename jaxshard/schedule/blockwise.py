@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from jaxshard.program import Value
 from jaxshard.rules.rule import Work
 from jaxshard.schedule.regions import Region, is_heavy
 from jaxshard.schedule.steps import Buffer, Schedule, Step
+from jaxshard.source import Source
 from jaxshard.traffic import Transfer
 
 
@@ -24,8 +24,10 @@ def blockwise(region: Region, is_read_outside: Callable[[Buffer], bool]) -> Step
     machine, groups = region.cutter.machine, region.cutter.count
     devices = machine.grid.count(region.axes)
     states = {step.outputs[0]: _passage(step).joined_dim for step in region.arrivals}
+    stripes = dict.fromkeys(states, 1)
     for step, cut in region.cuts.items():
         states.update(zip(step.outputs, cut.states[len(step.inputs) :]))
+        stripes.update(dict.fromkeys(step.outputs, cut.stripes[1]))
     kept = {buffer: state for buffer, state in states.items() if is_read_outside(buffer)}
     shared = list(dict.fromkeys(b for step in region.cuts for b in step.inputs if b not in states))
     arrivals, departures = (list(map(_passage, steps)) for steps in (region.arrivals, region.departures))
@@ -34,8 +36,8 @@ def blockwise(region: Region, is_read_outside: Callable[[Buffer], bool]) -> Step
         def work(so_far: Any, number: Any, blocks: list[Any]) -> tuple[Any, Sequence[Any]]:
             made = body(number, *blocks, *shards[len(arrivals) :])
             so_far = [
-                added(whole, block) if state < 0 else with_block(whole, block, number, groups, state)
-                for whole, block, state in zip(so_far or [None] * len(kept), made, kept.values())
+                added(whole, block) if dim < 0 else with_block(whole, block, number, groups, dim, stripes[b])
+                for whole, block, (b, dim) in zip(so_far or [None] * len(kept), made, kept.items())
             ]
             return so_far, list(zip(made[len(kept) :], departures))
 
@@ -53,7 +55,9 @@ def blockwise(region: Region, is_read_outside: Callable[[Buffer], bool]) -> Step
     copied = sum(buffer.nbytes * (2 * groups if state < 0 else 2) for buffer, state in kept.items())
     collectives = region.arrivals + region.departures
     copied += sum(COPIES.get(step.name, 0) * step.outputs[0].nbytes for step in collectives)
-    transfers, waiting = _transfers(region, sum(step.seconds for step in body.steps if not step.transfers))
+    transfers, stages = _transfers(region)
+    beside = [0.0, *[sum(step.seconds for step in body.steps if not step.transfers)] * groups, 0.0]
+    waiting = sum(max(sum(stage) - work_seconds, 0) for stage, work_seconds in zip(stages, beside))
     return Step(
         "blockwise",
         run,
@@ -65,6 +69,7 @@ def blockwise(region: Region, is_read_outside: Callable[[Buffer], bool]) -> Step
         reason=_reason(region),
         bodies=(body,),
         trips=groups,
+        stages=stages,
     )
 
 
@@ -80,22 +85,25 @@ def _body(region: Region, states: dict[Buffer, int], shared: list[Buffer], resul
     """Takes the block's number, a block of each arrival, and what the region reads from outside."""
     cutter, steps = region.cutter, []
     number = Buffer(Value((), np.dtype(np.int32)), Layout.whole(0), ())
-    blocks = {(buffer, state): cutter.block(buffer, state) for buffer, state in states.items()}
-    blocks |= {(buffer, WHOLE): cutter.block(buffer, WHOLE) for buffer in shared}
-    made = lambda buffers: tuple(blocks[buffer, states.get(buffer, WHOLE)] for buffer in buffers)
+    blocks = {buffer: cutter.block(buffer, states.get(buffer, WHOLE)) for buffer in (*states, *shared)}
+    made = lambda buffers: tuple(blocks[buffer] for buffer in buffers)
+
+    def operand(buffer: Buffer, dim: int, stripes: int, source: Source) -> Buffer:
+        if buffer in states or dim == WHOLE:
+            return blocks[buffer]
+        block = cutter.block(buffer, dim)
+        run = lambda number, x: [block_of(x, number, cutter.count, dim, stripes)]
+        seconds = LOCAL_SHARE * block.nbytes / cutter.machine.memory_bandwidth
+        steps.append(Step("slice", run, (number, blocks[buffer]), (block,), source, Work.FUSED, seconds))
+        return block
+
     for step, cut in region.cuts.items():
-        for buffer, dim in zip(step.inputs, cut.states):
-            if (buffer, dim) not in blocks:
-                block = blocks[buffer, dim] = cutter.block(buffer, dim)
-                run = functools.partial(_sliced, cutter.count, dim)
-                seconds = LOCAL_SHARE * block.nbytes / cutter.machine.memory_bandwidth
-                operands = (number, blocks[buffer, WHOLE])
-                steps.append(Step("slice", run, operands, (block,), step.source, Work.FUSED, seconds))
+        operands = [operand(*case, cut.stripes[0], step.source) for case in zip(step.inputs, cut.states)]
         steps.append(
             dataclasses.replace(
                 step,
                 run=cut.run,
-                inputs=(number, *(blocks[key] for key in zip(step.inputs, cut.states))),
+                inputs=(number, *operands),
                 outputs=made(step.outputs),
                 seconds=cut.seconds,
                 transfers=tuple(t._replace(bytes=t.bytes // cutter.count) for t in step.transfers),
@@ -106,12 +114,8 @@ def _body(region: Region, states: dict[Buffer, int], shared: list[Buffer], resul
     return Schedule(inputs, tuple(steps), made(results))
 
 
-def _sliced(count: int, dim: int, number: Any, x: Any) -> list[Any]:
-    return [block_of(x, number, count, dim)]
-
-
-def _transfers(region: Region, work_seconds: float) -> tuple[tuple[Transfer, ...], float]:
-    """The `ppermute`s in the order of `run_in_blocks`, and the part of their time that no work hides."""
+def _transfers(region: Region) -> tuple[tuple[Transfer, ...], tuple[tuple[float, float], ...]]:
+    """The `ppermute`s in the order of `run_in_blocks`, and the seconds of each stage's, in and out."""
     machine, groups = region.cutter.machine, region.cutter.count
     devices, axes = machine.grid.count(region.axes), machine.grid.in_order(region.axes)
 
@@ -124,14 +128,14 @@ def _transfers(region: Region, work_seconds: float) -> tuple[tuple[Transfer, ...
         ]
 
     order = step_order(groups, bool(region.arrivals))
-    transfers, waiting = [], 0.0
+    seconds = lambda moved: sum(machine.transfer_seconds(axes, transfer.bytes) for transfer in moved)
+    transfers, stages = [], []
     for i in range(-1, groups + 1):  # before the first block's work, beside each, and after the last
-        stage = pieces(region.arrivals, order[i + 1 : i + 2])
-        stage += pieces(region.departures, order[i - 1 : i] if i > 0 else [])
-        seconds = sum(machine.transfer_seconds(axes, transfer.bytes) for transfer in stage)
-        waiting += max(seconds - work_seconds, 0) if 0 <= i < groups else seconds
-        transfers += stage
-    return tuple(transfers), waiting
+        coming = pieces(region.arrivals, order[i + 1 : i + 2])
+        going = pieces(region.departures, order[i - 1 : i] if i > 0 else [])
+        transfers += coming + going
+        stages.append((seconds(coming), seconds(going)))
+    return tuple(transfers), tuple(stages)
 
 
 def _reason(region: Region) -> str:

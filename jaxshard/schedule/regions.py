@@ -45,7 +45,7 @@ def before_departure(steps: Sequence[Step], hop: Hop, kinds: Collection[str], cu
     for i in range(len(steps) - 2, -1, -1):
         step, operands = steps[i], len(steps[i].inputs)
         dims = {operands + j: wanted.pop(b) for j, b in enumerate(step.outputs) if b in wanted}
-        if dims and not step.has_effects and (cut := cutter.cut(step, dims)):
+        if dims and not step.has_effects and (cut := cutter.cut(step, dims)) and cut.stripes == (1, 1):
             if is_heavy(step):
                 region.cuts[step] = cut
                 return _grown(region, dict(zip(step.outputs, cut.states[operands:])), steps[i + 1 :], kinds)
@@ -59,6 +59,7 @@ def _grown(region: Region, dims: dict[Buffer, int], steps: Sequence[Step], kinds
     """`dims` has the cut dimension of each buffer that comes in blocks."""
     late = {buffer for buffer, state in dims.items() if state < 0}  # known only when every block is done
     offered: dict[Buffer, tuple[Step, int]] = {}  # further arrivals, which nothing has read yet
+    stripes: dict[Buffer, int] = {}
     for step in steps:
         if step.has_effects:
             region.obstacle = region.obstacle or step
@@ -71,24 +72,27 @@ def _grown(region: Region, dims: dict[Buffer, int], steps: Sequence[Step], kinds
         hop = step.hop if step.hop and step.hop.kind in kinds and step.hop.axes == region.axes else None
         unread = {buffer: offered.pop(buffer) for buffer in step.inputs if buffer in offered}
         known = {i: dims[buffer] for i, buffer in enumerate(step.inputs) if buffer in dims}
+        striped = {stripes.get(step.inputs[i], 1) for i in known}
         if not known:
             if hop and hop.kind != "psum_scatter" and is_even(step, hop.joined_dim, region):
                 offered[step.outputs[0]] = step, hop.joined_dim
-        elif hop and hop.kind != "all_gather" and known[0] == hop.split_dim:
+        elif hop and hop.kind != "all_gather" and known[0] == hop.split_dim and striped == {1}:
             late.update(step.outputs)
             if is_even(step, hop.split_dim, region):
                 region.departures.append(step)
-        elif cut := region.cutter.cut(step, known):
+        elif len(striped) == 1 and (cut := region.cutter.cut(step, known, *striped)):
             region.cuts[step] = cut
             for buffer, (arrival, dim) in unread.items():
-                if all(state == dim for b, state in zip(step.inputs, cut.states) if b is buffer):
+                if striped == {1} and all(
+                    state == dim for b, state in zip(step.inputs, cut.states) if b is buffer
+                ):
                     region.arrivals.append(arrival)
                     dims[buffer] = dim
             for buffer, state in zip(step.outputs, cut.states[len(step.inputs) :]):
                 if state < 0:
                     late.add(buffer)
                 else:
-                    dims[buffer] = state
+                    dims[buffer], stripes[buffer] = state, cut.stripes[1]
         else:
             region.obstacle = region.obstacle or step
             late.update(step.outputs)

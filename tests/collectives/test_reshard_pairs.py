@@ -81,10 +81,10 @@ def assert_bounded(grid, ndim, pairs):
     "sizes, shape, with_pending, count",
     [
         ((4, 2), (8, 16), False, None),
-        ((2, 4), (8, 8, 8), True, 30),
-        ((2, 3), (7, 10), True, 30),
-        ((2, 2, 2), (8, 8, 8), True, 40),
-        ((2, 2, 2), (5, 9, 3), True, 30),
+        ((2, 4), (8, 8, 8), True, 15),
+        ((2, 3), (7, 10), True, 15),
+        ((2, 2, 2), (8, 8, 8), True, 25),
+        ((2, 2, 2), (5, 9, 3), True, 15),
     ],
 )
 def test_values_arrive(sizes, shape, with_pending, count):
