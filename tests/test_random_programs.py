@@ -161,7 +161,7 @@ def as_function(block):
 
 
 def random_labels(graph, rng):
-    """Half are drawn freely. The rest lean to agree with a neighbour, and to stay pending, as real plans do."""
+    """Some are drawn freely. Others lean to agree with a neighbour and to stay pending, as real plans do."""
     sources = {target: (source, link) for source, target, link in graph.edges if source < target}
     links, labels, keeps = list(graph.links), [], rng.choice([0, 0.7, 0.95])
     for node, options in enumerate(graph.nodes):

@@ -44,10 +44,10 @@ def _scaled_dot(op: Op, *, dimension_numbers: Any, **_: Any) -> Rule:
 
 
 @builtin("ragged_dot_general")
-def _ragged_dot(op: Op, *, ragged_dot_dimension_numbers: Any, **_: Any) -> Rule | None:
+def _ragged_dot(op: Op, *, ragged_dot_dimension_numbers: Any, **_: Any) -> Rule:
     """Splits like a plain product, by rows with the group sizes clipped, or by groups."""
-    numbers, (x, _, sizes) = ragged_dot_dimension_numbers, op.inputs[:3]
-    (contracted, _), (batch, _) = numbers.dot_dimension_numbers
+    numbers, x, sizes = ragged_dot_dimension_numbers, op.inputs[0], op.inputs[2]
+    contracted, batch = (left_dims for left_dims, _ in numbers.dot_dimension_numbers)
     (rows,), group_dims = numbers.lhs_ragged_dimensions, numbers.rhs_group_dimensions
     left, right, result = _product_factors(op, numbers.dot_dimension_numbers, group_dims)
     if sizes.ndim > 1:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxshard.layout import WHOLE
-from jaxshard.program import Op, Shape
+from jaxshard.program import Op, Shape, Value
 from jaxshard.rules.rule import Rule, Way, Work, builtin, dims
 from jaxshard.rules.site import Site
 from jaxshard.rules.slicing import fetch_window
@@ -23,6 +23,10 @@ def _partial_dims(whole: Shape, window: Shape) -> list[int]:
 def _clamped(start: Any, last: int) -> Any:
     wide = start if start.dtype.itemsize >= 4 else jnp.asarray(start, np.int32)
     return jnp.clip(wide, 0, last).astype(np.int32)
+
+
+def known_start(start: Value, last: int) -> int:
+    return min(max(np.asarray(start.constant).item(), 0), last)
 
 
 def _as_indices(starts: Sequence[Any], whole: Shape, window: Shape) -> list[Any]:
@@ -75,7 +79,7 @@ def _dynamic_update_slice(op: Op) -> Rule:
         for dim in sorted(crossed):
             held, first = x.shape[dim], starts[dim] - site.offset(0, dim)
             if site.axes(1, dim):
-                start = int(np.clip(positions[dim].constant, 0, value.shape[dim] - patch.shape[dim]))  # type: ignore[arg-type]
+                start = known_start(positions[dim], value.shape[dim] - patch.shape[dim])
                 update, starts[dim] = fetch_window(site, 1, update, dim, -start, held, held), np.int32(0)
                 rows = lax.iota(np.int32, held) - first
             else:

@@ -95,7 +95,7 @@ def _scatter(op: Op, *, dimension_numbers: Any, mode: Any, **_: Any) -> Rule:
     access, adds = _Access(op, dimension_numbers, op.inputs[2]), op.name in ("scatter-add", "scatter-sub")
 
     def run(site: Site, table: Any, indices: Any, rows: Any) -> Sequence[Any]:
-        rows = site.masked(2, rows, access.batch_dims)
+        rows = site.masked(2, rows, access.batch_dims if adds else ())
         promises = {"unique_indices": False, "indices_are_sorted": False}
         if not access.is_table_split(site):
             return site.bind(table, indices, rows, **(promises if access.has_padding(site) else {}))

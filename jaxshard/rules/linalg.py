@@ -26,8 +26,8 @@ def _batched(op: Op, core: int = 2, **options: Any) -> Rule:
 
 
 @builtin(
-    *"cholesky cholesky_update eig eigh geqp3 geqrf hessenberg householder_product lu ormqr schur".split(),
-    *("symmetric_product", "tridiagonal"),
+    *("cholesky", "cholesky_update", "eig", "eigh", "geqp3", "geqrf", "hessenberg", "householder_product"),
+    *("lu", "ormqr", "schur", "symmetric_product", "tridiagonal"),
 )
 def _factorization(op: Op, **_: Any) -> Rule:
     return _batched(op)

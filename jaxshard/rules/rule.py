@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from jaxshard.errors import ShardingError
 from jaxshard.layout import PENDING, WHOLE
@@ -131,7 +131,7 @@ def _suits_dtypes(way: Way, values: Sequence[Value]) -> bool:
     return all(state != PENDING or can_be_pending(value) for state, value in zip(way.states, values))
 
 
-RuleMaker = Callable[..., Rule | None]
+RuleMaker = TypeVar("RuleMaker", bound=Callable[..., Rule | None])
 RULES: dict[str, Callable[[Op], Rule | None]] = {}
 
 

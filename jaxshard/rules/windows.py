@@ -6,11 +6,14 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import numpy as np
+from jax import lax
+
 from jaxshard.program import Op
 from jaxshard.rules.reductions import identity
 from jaxshard.rules.rule import Rule, builtin, dims
 from jaxshard.rules.site import Site
-from jaxshard.rules.slicing import fetch_dilated
+from jaxshard.rules.slicing import fetch_dilated, fetch_window
 
 
 def _span(outputs: int, stride: int, window: int, dilation: int) -> int:
@@ -131,7 +134,37 @@ def _pool(op: Op, **params: Any) -> Rule:
     )
 
 
-@builtin("reduce_window", "select_and_scatter", "select_and_scatter_add", "select_and_gather_add")
+@builtin("select_and_scatter_add")
+def _pool_gradient(op: Op, *, select_prim: Any, **params: Any) -> Rule:
+    """Each device redoes all the windows that touch its rows, and keeps what lands on those."""
+    (source, value), windowed = op.inputs, _windowed(params)
+    sizes, strides, padding = (params[key] for key in ("window_dimensions", "window_strides", "padding"))
+
+    def run(site: Site, cotangent: Any, x: Any) -> Sequence[Any]:
+        widths, crops = list(padding), [(0, 0, 0)] * x.ndim
+        never_chosen = identity("max" if select_prim.name == "ge" else "min", x.dtype)
+        for dim in set(site.split_dims(1)).intersection(windowed):
+            rows, stride, before = x.shape[dim], strides[dim], padding[dim][0]
+            first = -((sizes[dim] - 1 - before) // stride)
+            count = (rows - 1 + before) // stride - first + 1
+            start, span = first * stride - before, _span(count, stride, sizes[dim], 1)
+            cotangent = fetch_window(site, 0, cotangent, dim, first, rows // stride, count, 0)
+            x = fetch_window(site, 1, x, dim, start, rows, span, never_chosen)
+            widths[dim], crops[dim] = (0, 0), (start, rows - start - span, 0)
+        (spread,) = site.bind(cotangent, x, padding=tuple(widths))
+        return [lax.pad(spread, np.zeros((), x.dtype), crops)]
+
+    return Rule(
+        ([dims(source), dims(value)], [dims(value)]),
+        exchanged=windowed,
+        whole=[dim for dim in windowed if min(source.shape[dim], value.shape[dim]) == 1],
+        fits={dim: _in_phase(value.shape[dim], 1, strides[dim]) for dim in windowed},
+        flops=4 * source.size * math.prod(sizes),
+        run=run,
+    )
+
+
+@builtin("reduce_window", "select_and_scatter", "select_and_gather_add")
 def _other_window(op: Op, **params: Any) -> Rule:
     """Windows that tile a dimension exactly need no halo; other windowed dimensions stay whole."""
     windowed, full = _windowed(params), max(op.inputs, key=lambda value: value.size)

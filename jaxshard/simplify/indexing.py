@@ -13,6 +13,7 @@ from jax import lax
 
 from jaxshard.builder import Builder
 from jaxshard.program import Op, Program, Value
+from jaxshard.rules.dynamic import known_start
 from jaxshard.rules.slicing import box_of, slices, splice
 from jaxshard.trace import inline
 
@@ -21,13 +22,12 @@ def static_position(builder: Builder, op: Op) -> Sequence[Value] | None:
     """An access at one known, valid position is a slice or a slice update."""
     if op.name == "dynamic_slice" and all(start.constant is not None for start in op.inputs[1:]):
         (x, *starts), sizes = op.inputs, op.params["slice_sizes"]
-        first = [int(np.clip(s.constant, 0, n - size)) for s, n, size in zip(starts, x.shape, sizes)]  # type: ignore[arg-type]
+        first = [known_start(start, n - size) for start, n, size in zip(starts, x.shape, sizes)]
         return inline(builder, op.source, lambda a: lax.slice(a, first, np.add(first, sizes).tolist()), x)
-    if (
-        op.name not in ("gather", "scatter", "scatter-add")
-        or op.inputs[1].constant is None
-        or op.inputs[1].ndim != 1
-    ):
+    overwrites = op.name == "scatter" and op.params["update_jaxpr"] is None  # `.at[].apply` has a function
+    if not (overwrites or op.name in ("gather", "scatter-add")):
+        return None
+    if op.inputs[1].constant is None or op.inputs[1].ndim != 1:
         return None
     x, (_, dropped, indexed, *_) = op.inputs[0], op.params["dimension_numbers"]
     rows = op.outputs[0] if op.name == "gather" else op.inputs[2]
@@ -43,7 +43,7 @@ def static_position(builder: Builder, op: Op) -> Sequence[Value] | None:
     def update(a: Any, patch: Any) -> Any:
         patch = patch.reshape(window)
         return lax.dynamic_update_slice(
-            a, patch if op.name == "scatter" else lax.slice(a, first, limits) + patch, first
+            a, patch if overwrites else lax.slice(a, first, limits) + patch, first
         )
 
     return (
@@ -63,10 +63,11 @@ def counting_index(builder: Builder, op: Op) -> Sequence[Value] | None:
     if joined is None or joined.params["dimension"] != indices.ndim - 1 or len(joined.inputs) != len(indexed):
         return None
     paired: dict[int, int] = {}
-    for dim, part in list(zip(indexed, joined.inputs))[: len(indexed) - 1]:
+    for dim, part in zip(indexed, joined.inputs):
         along = _counts_along(builder, part)
-        is_free = along is not None and along not in (*paired.values(), *index_batch, indices.ndim - 1)
-        if is_free and along is not None and dim in dropped and indices.shape[along] == x.shape[dim]:
+        if along is None or along in (*paired.values(), *index_batch, indices.ndim - 1):
+            continue
+        if dim in dropped and indices.shape[along] == x.shape[dim] and len(paired) < len(indexed) - 1:
             paired[dim] = along
     if not paired:
         return None

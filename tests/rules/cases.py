@@ -286,10 +286,11 @@ def pooling(d):
 @case
 def pooling_derivatives(d):
     shape, *window = _window(d)
-    pool = lambda x: lax.reduce_window(x, -np.inf, lax.max, *window)
+    kind = d.pick((-np.inf, lax.max), (np.inf, lax.min))
+    pool = lambda x: lax.reduce_window(x, *kind, *window)
     product = lambda x: lax.reduce_window(x, 1.0, lax.mul, *window)
     fn = lambda x, like: (jax.vjp(pool, x)[1](like), jax.jvp(pool, (x,), (x,))[1], product(x))
-    x = np.round(d.plain(*shape))
+    x = np.round(d.floats(*shape))
     return fn, x, d.plain(*jax.eval_shape(pool, x).shape)
 
 
@@ -333,7 +334,7 @@ def roll(d):
 
 @case
 def pad(d):
-    x = d.anything(d.pick(1, d.size(3)), d.size(3))
+    x = d.array(d.pick(1, d.size(3)), d.size(3))
     widths = [(d.int(-1, 5), d.int(0, 9), d.pick(0, 0, 1, 2)) for _ in range(2)]
     return lambda x, fill: lax.pad(x, fill, widths), x, x[0, 0]
 

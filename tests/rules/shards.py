@@ -61,7 +61,7 @@ def _blocks(shape, layout, grid):
 def _garbage(shape, dtype, rng):
     if jnp.issubdtype(dtype, jnp.inexact):
         return rng.choice([np.nan, np.nan, np.inf, -np.inf, 1e4], shape).astype(dtype)
-    return rng.integers(-100, 100, shape).astype(dtype) if dtype != bool else rng.random(shape) < 0.5
+    return rng.integers(-100, 100, shape).astype(dtype) if dtype != np.bool_ else rng.random(shape) < 0.5
 
 
 def cut(array, value, layout, grid, rng):
