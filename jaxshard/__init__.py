@@ -1,10 +1,25 @@
 """Splits a single-device JAX function over many devices, with a plan you can read."""
 
 from jaxshard import collectives
+from jaxshard.comparison import compare
 from jaxshard.decorator import parallelize
 from jaxshard.errors import ShardingError
 from jaxshard.hardware import Hardware
 from jaxshard.plan import Plan
 from jaxshard.rules.rule import Rule, rule
+from jaxshard.tables.checkpoint import restore, save
+from jaxshard.tables.table import Table
 
-__all__ = ["Hardware", "Plan", "Rule", "ShardingError", "collectives", "parallelize", "rule"]
+__all__ = [
+    "Hardware",
+    "Plan",
+    "Rule",
+    "ShardingError",
+    "Table",
+    "collectives",
+    "compare",
+    "parallelize",
+    "restore",
+    "rule",
+    "save",
+]

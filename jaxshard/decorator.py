@@ -9,15 +9,15 @@ from jax.sharding import AbstractMesh, Mesh
 
 from jaxshard.api.arguments import Binder
 from jaxshard.api.options import Options
-from jaxshard.api.parallelized import Parallelized
 from jaxshard.errors import ShardingError
 from jaxshard.hardware import Hardware
+from jaxshard.tables.step import Step
 
 
 @overload
-def parallelize(fn: Callable[..., Any], **options: Any) -> Parallelized: ...
+def parallelize(fn: Callable[..., Any], **options: Any) -> Step: ...
 @overload
-def parallelize(fn: None = None, **options: Any) -> Callable[[Callable[..., Any]], Parallelized]: ...
+def parallelize(fn: None = None, **options: Any) -> Callable[[Callable[..., Any]], Step]: ...
 def parallelize(  # type: ignore[misc]
     fn: Callable[..., Any] | None = None,
     mesh: Mesh | AbstractMesh | None = None,
@@ -50,10 +50,10 @@ def parallelize(  # type: ignore[misc]
         mesh, in_shardings, out_shardings, memory_limit, hardware, exchange_groups, plan, strict
     )
 
-    def decorate(fn: Callable[..., Any]) -> Parallelized:
+    def decorate(fn: Callable[..., Any]) -> Step:
         if not callable(fn):
             raise ShardingError(f"parallelize takes a function first, not {fn!r}. Give options by keyword.")
-        return Parallelized(
+        return Step(
             fn, Binder(fn, (static_argnums, static_argnames), (donate_argnums, donate_argnames)), options
         )
 

@@ -1,0 +1,150 @@
+"""A worker's store, with its header and the writes that are still owed to it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxshard.errors import ShardingError
+from jaxshard.tables import records as layout
+from jaxshard.tables import stores, workers
+from jaxshard.tables.index import locate
+from jaxshard.tables.records import Field, FirstRows
+from jaxshard.tables.stores.cached_store import CachedStore
+from jaxshard.tables.stores.memory_store import MemoryStore
+
+VERSION = 1
+_WAY_OUT = "Go back to a checkpoint with jaxshard.restore, or start afresh with table.clear()"
+
+
+def open_store(location: str | list[str] | None, host_cache: int) -> stores.Store:
+    if location is None:
+        return MemoryStore()
+    if isinstance(location, str):
+        return CachedStore(stores.backend("lmdb").LmdbStore(location, jax.process_index()), host_cache)
+    return stores.backend("valkey").ValkeyStore(location, jax.process_index())
+
+
+class Backing:
+    def __init__(self, store: stores.Store, rows: int | None, first_rows: FirstRows) -> None:
+        self.store, self.rows, self.first_rows = store, rows, first_rows
+        self.fields = [first_rows.field]
+        self.steps = 0
+        self.is_whole = False  # every row came from an array, so none depends on the initializer
+        self.problem: str | None = None  # why the rows cannot be used
+        self._marked: list[Field] | None = None  # the fields in the header, if that says dirty
+        self._owed: tuple[np.ndarray, Callable[[], np.ndarray]] | None = None
+        self._expired = np.empty(0, np.int64)
+
+    def description(self) -> dict[str, Any]:
+        """What a store's header and a checkpoint both say."""
+        return {
+            "rows": self.rows,
+            "fields": [field.to_json() for field in self.fields],
+            "first_row": None if self.is_whole else self.first_rows.sample,
+            "steps": self.steps,
+        }
+
+    def check(self, description: dict[str, Any], place: str) -> None:
+        row, own = Field.from_json(description["fields"][0]), self.fields[0]
+        if (row, description["rows"]) != (own, self.rows):
+            raise ShardingError(
+                f"{place} holds a table of another shape: rows={description['rows']} of {row}, where this one "
+                f"has rows={self.rows} of {own}. Make the Table with that shape, or name another place."
+            )
+        if not self.first_rows.made(description["first_row"]):
+            raise ShardingError(
+                f"{place} holds a table with another seed or init, so rows not yet seen would change. "
+                "Make the Table with the same ones."
+            )
+
+    def adopt(self, description: dict[str, Any]) -> None:
+        self.fields = [Field.from_json(field) for field in description["fields"]]
+        self.steps, self.is_whole = description["steps"], description["first_row"] is None
+
+    def read_header(self, allow_dirty: bool) -> None:
+        name = f"The store {self.store.name}"
+        with workers.together():
+            if (header := self.store.header()) is not None:
+                if header["version"] > VERSION:
+                    raise ShardingError(
+                        f"{name} has format {header['version']}. Upgrade jaxshard to open it."
+                    )
+                self.check(header, name)
+                self.adopt(header)
+        header = header or {"state": "clean", "workers": jax.process_count()}
+        mine = [header["state"] == "dirty", header["state"] == "mismatched", header["workers"], self.steps]
+        is_dirty, is_mismatched, counts, steps = np.stack(workers.gathered(np.array(mine))).T
+        if (counts != jax.process_count()).any():
+            self.problem = f"{name} was not written by {jax.process_count()} workers. {_WAY_OUT}."
+        elif is_dirty.any() and not is_mismatched.any():
+            if not allow_dirty:
+                self.problem = (
+                    f"{name} was left dirty by a writer that crashed, and holds rows from mixed steps. "
+                    f"{_WAY_OUT}, or take the rows as they are with Table(..., allow_dirty=True)."
+                )
+        elif is_mismatched.any() or (steps != self.steps).any():
+            self.problem = (
+                f"{name} has parts that do not belong together: one has older data or none, or the list of "
+                f"servers changed. {_WAY_OUT}."
+            )
+        if self.problem:
+            warnings.warn(self.problem, stacklevel=4)
+
+    def fetch(self, ids: np.ndarray, may_exist: np.ndarray | np.bool_) -> np.ndarray:
+        """The whole records of distinct sorted ids, made anew where there are none."""
+        records, lengths = self.store.get(ids, layout.width(self.fields))
+        if self._owed is not None:
+            owed = self._owed[1]()
+            at, is_wanted = locate(ids, self._owed[0])
+            records[at[is_wanted], : owed.shape[1]], lengths[at[is_wanted]] = owed[is_wanted], owed.shape[1]
+        layout.complete(ids, records, lengths * may_exist, self.fields, self.first_rows)
+        return records
+
+    def owe(self, ids: np.ndarray, records: Callable[[], np.ndarray]) -> None:
+        """Defers a write, whose records may still be on their way from the devices."""
+        assert self._owed is None
+        self._owed = ids, records
+
+    def expire(self, ids: np.ndarray) -> None:
+        self._expired = np.union1d(self._expired, ids)
+
+    def settle(self) -> None:
+        if self._owed is not None:
+            self.store.put(self._owed[0], self._owed[1]())
+            self._owed = None
+        if len(self._expired):
+            self.store.delete(self._expired)
+            self._expired = self._expired[:0]
+
+    def mark_dirty(self) -> None:
+        """Must come before any change, whether in the store or on the devices."""
+        if self._marked != self.fields:
+            self._commit("dirty")
+            self._marked = list(self.fields)
+
+    def mark_clean(self) -> None:
+        self._marked = []  # if this fails, the header may say either
+        self._commit("clean")
+        self._marked = None
+
+    @property
+    def is_dirty(self) -> bool:
+        return self._marked is not None
+
+    def clear(self, description: dict[str, Any]) -> None:
+        """Leaves the store empty and dirty, for a table like the one described."""
+        self._owed, self._expired, self._marked = None, self._expired[:0], None
+        self.store.clear(self._header("dirty"))
+        self.adopt(description)
+        self.mark_dirty()
+
+    def _commit(self, state: str) -> None:
+        self.store.commit(self._header(state))
+
+    def _header(self, state: str) -> dict[str, Any]:
+        return {"version": VERSION, "state": state, "workers": jax.process_count(), **self.description()}

@@ -1,0 +1,136 @@
+"""The arrays on the devices, one for each field, and moves of rows between them and the host."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxshard.api import meshes, placing
+from jaxshard.errors import ShardingError
+from jaxshard.tables import records as layout
+from jaxshard.tables.records import Field
+
+_ROWS_A_MOVE = 4096  # every move has one size, so that it is compiled once
+
+
+def row_sharding(mesh: Any, height: int) -> NamedSharding:
+    """Splits the rows over as many of the mesh's axes as divide them."""
+    axes = list(mesh.axis_names)
+    while height % math.prod(mesh.shape[axis] for axis in axes):
+        axes.pop()
+    return NamedSharding(mesh, PartitionSpec(tuple(axes) or None))
+
+
+def default_mesh() -> Mesh:
+    if jax.process_count() == 1:
+        return meshes.over_all_devices((jax.device_count(),))
+    devices = sorted(jax.devices(), key=lambda device: device.process_index)
+    return meshes.with_auto_axes(Mesh(np.array(devices), ("x",)))
+
+
+class Cache:
+    def __init__(self, height: int, fields: Sequence[Field], mesh: Mesh) -> None:
+        self.height, self.sharding = height, row_sharding(mesh, height)
+        with jax.set_mesh(None):
+            self.arrays = [_noise(self.sharding, height, field, i) for i, field in enumerate(fields)]
+
+    def move_to(self, mesh: Mesh) -> None:
+        if mesh == self.sharding.mesh:
+            return
+        holders = [device.process_index for device in mesh.devices.flat]
+        if jax.process_count() > 1 and holders != sorted(device.process_index for device in jax.devices()):
+            raise ShardingError(
+                f"The mesh's devices belong to the workers {holders}. A Table needs all devices, with each "
+                "worker's together and the workers in order. Leave out `mesh`, or build it so."
+            )
+        sharding = row_sharding(mesh, self.height)
+        self.arrays, self.sharding = placing.moved(self.arrays, [sharding] * len(self.arrays)), sharding
+
+    def take(self, slots: np.ndarray, is_mine: np.ndarray) -> Callable[[], np.ndarray]:
+        """Starts to copy these slots. The function that it gives waits for this worker's records."""
+        with jax.set_mesh(None):
+            moves = [
+                (part, places, _take(self.sharding, self.arrays, local))
+                for part, places, local in self._moves(slots)
+            ]
+        width = sum(array.nbytes // self.height for array in self.arrays)
+
+        @functools.cache
+        def wait() -> np.ndarray:
+            records = np.empty((len(slots), width), np.uint8)
+            for part, places, arrays in moves:
+                records[part] = layout.pack([_on_host(array)[places] for array in arrays])
+            return records if is_mine.all() else records[is_mine]
+
+        return wait
+
+    def put(self, slots: np.ndarray, rows: Sequence[np.ndarray]) -> None:
+        """Only the rows of this worker's slots matter."""
+        for part, places, local in self._moves(slots):
+            padded = [np.zeros((len(local), *array.shape[1:]), array.dtype) for array in rows]
+            for target, array in zip(padded, rows):
+                target[places] = array[part]
+            with jax.set_mesh(None):
+                self.arrays = _put(self.sharding, self.arrays, local, list(map(self.placed, padded)))
+
+    def _moves(self, slots: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, jax.Array]]:
+        """Which slots go in each move, their places in it, and each device's own list of them."""
+        (block,) = self.sharding.shard_shape((self.height,))
+        shards = self.height // block
+        size = min(block, max(_ROWS_A_MOVE // shards, 256))
+        homes, order = slots // block, np.argsort(slots)
+        ranks = np.empty_like(slots)
+        ranks[order] = np.arange(len(slots)) - np.searchsorted(homes[order], homes[order])
+        for first in range(0, ranks.max(initial=-1) + 1, size):
+            part = np.flatnonzero((ranks >= first) & (ranks < first + size))
+            places, local = homes[part] * size + ranks[part] - first, np.full(shards * size, block, np.int32)
+            local[places] = slots[part] % block
+            yield part, places, self.placed(local)
+
+    def placed(self, array: Any) -> jax.Array:
+        return placing.moved([array], [self.sharding])[0]
+
+
+def _on_host(array: jax.Array) -> np.ndarray:
+    """Other workers' shards are left blank."""
+    if array.is_fully_addressable:
+        return np.asarray(array)
+    whole = np.zeros(array.shape, array.dtype)
+    for shard in array.addressable_shards:
+        whole[shard.index] = shard.data
+    return whole
+
+
+def _on_shards(sharding: NamedSharding, fn: Callable[..., Any], *operands: Any) -> Any:
+    return jax.shard_map(fn, mesh=sharding.mesh, in_specs=sharding.spec, out_specs=sharding.spec)(*operands)
+
+
+# Taking and putting in one program would make XLA copy the whole cache.
+@functools.partial(jax.jit, static_argnums=0)
+def _take(sharding: NamedSharding, arrays: list[jax.Array], slots: jax.Array) -> list[jax.Array]:
+    return _on_shards(sharding, lambda xs, at: [x.at[at].get(mode="clip") for x in xs], arrays, slots)
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def _put(sharding: NamedSharding, arrays: list[jax.Array], slots: jax.Array, rows: Any) -> list[jax.Array]:
+    put = lambda xs, at, new: [x.at[at].set(y, mode="drop") for x, y in zip(xs, new)]
+    return _on_shards(sharding, put, arrays, slots, rows)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _noise(sharding: NamedSharding, height: int, field: Field, number: int) -> jax.Array:
+    """Empty slots differ from each other, so that a copy of a cache can be told from any function of it."""
+    shape = sharding.shard_shape((height, *field.shape))
+
+    def block() -> jax.Array:
+        counts = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape) % 251 + number
+        return (100.3 * jnp.sin(counts.astype(jnp.float32))).astype(field.dtype)
+
+    return _on_shards(sharding, block)

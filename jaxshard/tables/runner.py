@@ -1,0 +1,216 @@
+"""Runs one step that takes tables, at one set of shapes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxshard.api.arguments import Tree, structs_of
+from jaxshard.api.checking import to_host
+from jaxshard.api.options import Options
+from jaxshard.api.parallelized import Parallelized
+from jaxshard.errors import ShardingError
+from jaxshard.plan import Plan
+from jaxshard.tables import records
+from jaxshard.tables.analysis import table_paths
+from jaxshard.tables.handle import Handle
+from jaxshard.tables.index import ABSENT
+from jaxshard.tables.rewrite import Lookups, Rewrite
+from jaxshard.tables.split import Roles, split_step
+from jaxshard.tables.table import handles_in, wrap
+
+_ALWAYS_ROOM = 2048  # ids: for no more than these, a working set has room for every one to be distinct
+
+
+class Runner:
+    def __init__(self, name: str, roles: Roles, rewrite: Rewrite, options: Options, mesh: Any) -> None:
+        self.roles, self.rewrite, self._name, self._options, self._mesh = roles, rewrite, name, options, mesh
+        self._paths, self._wrapped = table_paths(roles.structure), handles_in(roles.results)
+        self._order = list(rewrite.counts)
+        self._leaves: dict[Handle, list[int]] = {}
+        for i, handle in roles.handles.items():
+            self._leaves.setdefault(handle, []).append(i)
+        self._sizes = dict.fromkeys(self._order, 0)
+        self._steps: dict[tuple[int, ...], Parallelized] = {}
+        self._latest: tuple[list[np.ndarray], Lookups] | None = None
+
+    def __call__(self, arrays: list[Any]) -> Any:
+        start, roles, trained = time.perf_counter(), self.roles, self.roles.trained
+        fields = self._fields(arrays)
+        lookups = self._lookups(arrays)
+        for handle in trained:
+            handle.check_room(lookups.ids[handle], self._paths[self._leaves[handle][0]])
+        sizes, slots, missing = self._sizes_for(lookups), {}, {}
+        for handle in self._order:
+            handle.cache.move_to(self._with_devices())
+            ids = lookups.ids[handle]
+            slots[handle] = handle.load(ids) if handle in trained else handle.directory.find(ids)
+            if handle not in trained:
+                missing |= self._missing(handle, ids, slots[handle] == ABSENT, sizes[handle], fields)
+        caches = {i: handle.cache.arrays[fields[i]] for i, handle in roles.handles.items()}
+        arguments = self._arguments(arrays, caches, sizes, slots, missing, lookups)
+        waited = time.perf_counter() - start
+        results = dict(zip(roles.computed, jax.tree.leaves(self._step(sizes)(*arguments))))
+        for handle in trained:
+            own = [i for i in self._leaves[handle] if i in roles.updated]
+            handle.updated(
+                lookups.ids[handle], slots[handle], {fields[i]: results[roles.updated[i]] for i in own}
+            )
+            handle.statistics.seconds_waited += waited
+            for i in own:
+                if isinstance(arrays[i], jax.Array):
+                    arrays[i].delete()
+            # The results must reach the caller. The rows stay owed, and the next call reports the failure.
+            with contextlib.suppress(ShardingError):
+                handle.backing.settle()
+        for position, i in roles.successors.items():
+            array = roles.handles[i].issue(fields[i])
+            results[position] = array if position in self._wrapped else wrap(roles.handles[i], array)
+        return roles.results.fill(results[i] for i in range(len(results)))
+
+    def stage(self, arrays: Sequence[Any]) -> None:
+        """Does the host's work for a call to come, which reports any failure when it tries again."""
+        with contextlib.suppress(ShardingError):
+            for handle, ids in self._lookups(arrays).ids.items():
+                handle.stage(ids)
+
+    def plan(self, arrays: Sequence[Any]) -> Plan:
+        """For a batch whose ids are all distinct."""
+        roles, sizes = self.roles, {handle: self._largest(handle) for handle in self._order}
+        structs = structs_of(arrays, roles.structure)
+        given = [struct if i in roles.handles else x for i, (x, struct) in enumerate(zip(arrays, structs))]
+        slots = [jax.ShapeDtypeStruct((size,), jnp.int32) for size in sizes.values()]
+        missing = {
+            i: jax.ShapeDtypeStruct((sizes[roles.handles[i]], *given[i].shape[1:]), given[i].dtype)
+            for i in roles.used
+            if roles.handles[i] not in roles.trained
+        }
+        plan = self._step(sizes).plan(*roles.arguments(given, slots, missing, self.rewrite.extra_structs()))
+        own = {i: handle.cache.sharding for i, handle in roles.handles.items() if i not in roles.updated}
+        kept = {position: own[i] for position, i in roles.successors.items() if i in own}
+        kept |= {position: None for position in roles.successors if position not in (*kept, *roles.computed)}
+        return dataclasses.replace(
+            plan,
+            in_shardings=_completed(roles.structure.tree, plan.in_shardings[:-1], own),
+            out_shardings=_completed(roles.results, plan.out_shardings, kept),
+        )
+
+    def check(self, arrays: Sequence[Any], tolerance: float | None) -> None:
+        """Runs on caches of its own, which hold the rows that the batch looks up."""
+        roles, fields, lookups = self.roles, self._fields(arrays), self._lookups(arrays)
+        sizes, slots, missing, caches = self._sizes_for(lookups), {}, {}, {}
+        for handle, ids in lookups.ids.items():
+            rows, own = handle.read(ids), [i for i in self._leaves[handle] if i in roles.used]
+            if handle in roles.trained:
+                handle.check_room(ids, self._paths[own[0]])
+                slots[handle] = np.arange(len(ids))
+                caches |= {i: _padded(rows[fields[i]], handle.cache_height, 0) for i in own}
+            else:
+                slots[handle] = np.full(len(ids), ABSENT)
+                missing |= {i: _padded(rows[fields[i]], sizes[handle], 0) for i in own}
+                caches |= {i: handle.cache.arrays[fields[i]] for i in own}
+        arguments = self._arguments(arrays, caches, sizes, slots, missing, lookups)
+        self._step(sizes).check(*arguments, tolerance=tolerance)
+
+    def _fields(self, arrays: Sequence[Any]) -> dict[int, int]:
+        fields = {}
+        for handle, leaves in self._leaves.items():
+            found = handle.fields_of({self._paths[i]: arrays[i] for i in leaves})
+            fields.update(zip(leaves, found))
+            for i in leaves:
+                if i in self.roles.updated and found.count(fields[i]) > 1:
+                    raise ShardingError(
+                        f"The step updates {self._paths[i]}, but the same Table is also elsewhere in its "
+                        "arguments. Pass it once, and look it up as often as you like."
+                    )
+        return fields
+
+    def _lookups(self, arrays: Sequence[Any]) -> Lookups:
+        sources = [_on_host(arrays[i]) for i in self.rewrite.sources]
+        is_same = lambda a, b: isinstance(a, np.ndarray) and np.array_equal(a, b)
+        if self._latest is None or not all(map(is_same, sources, self._latest[0])):
+            self._latest = sources, self.rewrite.lookups(sources)
+        return self._latest[1]
+
+    def _largest(self, handle: Handle) -> int:
+        """Unless it holds the whole table, a working set has a spare row that stands for all the others."""
+        most = self.rewrite.counts[handle]
+        most = min(most, handle.cache_height) if handle in self.roles.trained else most
+        return min(self._rounded(most + 1), handle.height)
+
+    def _rounded(self, size: int) -> int:
+        return size + -size % self._mesh.size
+
+    def _sizes_for(self, lookups: Lookups) -> dict[Handle, int]:
+        """Each size is compiled anew, so one only grows, and then by more than it must."""
+        for handle, ids in lookups.ids.items():
+            if len(ids) >= self._sizes[handle]:
+                roomy = max(int(1.1 * len(ids) + 8 * math.sqrt(len(ids))), 3 * self._sizes[handle] // 2)
+                size = (
+                    self._rounded(max(roomy, _ALWAYS_ROOM)) if self._options.plan is None else handle.height
+                )
+                self._sizes[handle] = min(size, self._largest(handle))
+        return self._sizes
+
+    def _step(self, sizes: Mapping[Handle, int]) -> Parallelized:
+        if (key := tuple(sizes.values())) not in self._steps:
+            program = self.rewrite.program(sizes)
+            self._steps[key] = split_step(
+                self._name, self.roles, program, self._order, self._options, self._mesh
+            )
+        return self._steps[key]
+
+    def _missing(
+        self, handle: Handle, ids: np.ndarray, is_missing: np.ndarray, size: int, fields: Mapping[int, int]
+    ) -> dict[int, np.ndarray]:
+        rows, found = records.unpack(handle.read_store(ids[is_missing]), handle.backing.fields), {}
+        for i in self._leaves[handle]:
+            if i in self.roles.used:
+                found[i] = np.zeros((size, *rows[fields[i]].shape[1:]), rows[fields[i]].dtype)
+                found[i][: len(ids)][is_missing] = rows[fields[i]]
+        return found
+
+    def _arguments(
+        self,
+        arrays: Sequence[Any],
+        caches: Mapping[int, Any],
+        sizes: Mapping[Handle, int],
+        slots: Mapping[Handle, np.ndarray],
+        missing: Mapping[int, np.ndarray],
+        lookups: Lookups,
+    ) -> tuple[Any, ...]:
+        padded = [_padded(slots[h].astype(np.int32), sizes[h], h.cache_height) for h in self._order]
+        given = [caches.get(i, array) for i, array in enumerate(arrays)]
+        return self.roles.arguments(given, padded, missing, lookups.extras)
+
+    def _with_devices(self) -> Mesh:
+        if not isinstance(self._mesh, Mesh):
+            raise ShardingError(f"The mesh {dict(self._mesh.shape)} has no devices. To run, pass a Mesh.")
+        return self._mesh
+
+
+def _on_host(array: Any) -> Any:
+    """A private copy. Integers keep their 64 bits."""
+    if isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        with jax.set_mesh(None):
+            return jax.random.wrap_key_data(to_host(array), impl=jax.random.key_impl(array))
+    copy = to_host(array)
+    return copy if copy.dtype.kind in "iu" else copy.astype(jax.dtypes.canonicalize_dtype(copy.dtype))
+
+
+def _padded(array: np.ndarray, size: int, fill: int) -> np.ndarray:
+    return np.concatenate([array, np.full((size - len(array), *array.shape[1:]), fill, array.dtype)])
+
+
+def _completed(tree: Tree, partial: Any, absent: Mapping[int, Any]) -> Any:
+    present, count = iter(jax.tree.leaves(partial)), tree.treedef.num_leaves - len(tree.others)
+    return tree.fill([absent[i] if i in absent else next(present) for i in range(count)], keep_others=False)

@@ -1,0 +1,130 @@
+"""The function that runs on the devices: it reads the working sets, runs the step, and writes them back."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import source_info_util
+
+from jaxshard.api import pins
+from jaxshard.api.arguments import Binder, Structure, Tree
+from jaxshard.api.options import Options
+from jaxshard.api.parallelized import Parallelized
+from jaxshard.program import Op, Program
+from jaxshard.source import Source
+from jaxshard.tables.cache import row_sharding
+from jaxshard.tables.handle import Handle
+
+
+@dataclass(frozen=True)
+class Roles:
+    """What a step does with the tables among its arguments and results, which are numbered as flat arrays."""
+
+    structure: Structure
+    results: Tree
+    handles: dict[int, Handle]
+    used: list[int]
+    updated: dict[int, int]  # argument -> the result that replaces it
+    successors: dict[int, int]  # result -> argument, for every result that is a table
+
+    @property
+    def trained(self) -> list[Handle]:
+        return list(dict.fromkeys(self.handles[i] for i in self.updated))
+
+    @property
+    def computed(self) -> list[int]:
+        """The results that come from the devices."""
+        count = self.results.treedef.num_leaves - len(self.results.others)
+        return [i for i in range(count) if i not in self.successors or i in self.updated.values()]
+
+    def arguments(self, arrays: Sequence[Any], slots: Any, missing: Any, extras: Any) -> tuple[Any, ...]:
+        """A cache that is only read goes apart from the others, where it cannot be donated."""
+        kept = [None if i in self.handles and i not in self.updated else x for i, x in enumerate(arrays)]
+        caches = {i: arrays[i] for i in self.used if i not in self.updated}
+        lookups = {"cache": caches, "missing": missing, "positions": extras, "slots": slots}
+        return (*self.structure.tree.fill(kept, keep_others=False), lookups)
+
+
+def split_step(
+    name: str, roles: Roles, program: Program, order: Sequence[Handle], options: Options, mesh: Any
+) -> Parallelized:
+    """Takes `roles.arguments`, whose slots are in the order of `order`, and gives the results' tree."""
+    program = dataclasses.replace(program, ops=tuple(map(_at_its_line, program.ops)))
+    count = len(roles.structure.paths())
+    present = [i for i in range(count) if i not in roles.handles or i in roles.updated]
+
+    def step(*args: Any) -> Any:
+        *dynamic, lookups = args
+        arrays = dict(zip(present, jax.tree.leaves(dynamic))) | lookups["cache"]
+        slots = {i: lookups["slots"][order.index(roles.handles[i])] for i in roles.used}
+        working = [_working_set(arrays[i], slots[i], lookups["missing"].get(i)) for i in roles.used]
+        plain = [arrays[i] for i in present if i not in roles.handles]
+        results = dict(zip(roles.computed, program(*plain, *working, *lookups["positions"])))
+        for i, result in roles.updated.items():
+            results[result] = (
+                arrays[i].at[slots[i]].set(results[result], mode="drop", wrap_negative_indices=False)
+            )
+        return _tree_of(roles.results, results)
+
+    structure = roles.structure
+    names = [n if n.isidentifier() else f"argument{i}" for i, n in enumerate(structure.names)]
+    names += ["keywords_"] * structure.has_keywords + ["lookups_"]
+    step.__name__ = name
+    step.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [inspect.Parameter(n, inspect.Parameter.POSITIONAL_ONLY) for n in names]
+    )
+    donated = [key for key in structure.donated if isinstance(key, int)]
+    if structure.has_keywords and {*structure.tree.fill(range(count))[-1]} <= structure.donated:
+        donated.append(len(structure.names))
+    return Parallelized(step, Binder(step, ((), ()), (donated, ())), _pinned(roles, options, mesh))
+
+
+def _working_set(cache: jax.Array, slots: jax.Array, missing: jax.Array | None) -> jax.Array:
+    """Spare rows hold 1, from which no optimizer makes a NaN."""
+    rows = cache.at[slots].get(mode="fill", fill_value=1, wrap_negative_indices=False)
+    return (
+        rows
+        if missing is None
+        else jnp.where(lax.broadcast_in_dim(slots < 0, rows.shape, (0,)), missing, rows)
+    )
+
+
+def _tree_of(tree: Tree, arrays: Mapping[int, Any]) -> Any:
+    count = tree.treedef.num_leaves - len(tree.others)
+    return tree.fill([arrays.get(i) for i in range(count)], keep_others=False)
+
+
+def _pinned(roles: Roles, options: Options, mesh: Any) -> Options:
+    """The user's pins, and the caches' own."""
+    ins, outs = pins.of_call(options, roles.structure, roles.results)
+    own = {i: row_sharding(mesh, handle.cache_height).spec for i, handle in roles.handles.items()}
+    ins = [own.get(i, pin) for i, pin in enumerate(ins)]
+    replaced = {i: own[roles.successors[i]] if i in roles.successors else outs[i] for i in roles.computed}
+    return dataclasses.replace(
+        options,
+        mesh=mesh,
+        in_shardings=roles.arguments(ins, None, None, None),
+        out_shardings=_tree_of(roles.results, replaced),
+    )
+
+
+def _at_its_line(op: Op) -> Op:
+    """Keeps the user's line when the operation is traced again."""
+    source: Source | None = op.source
+    while source is not None and not str(Source(source.traceback)):
+        source = source.caller
+    traceback, apply = source and source.traceback, op.apply
+
+    def applied(*operands: Any, **params: Any) -> Any:
+        with source_info_util.user_context(traceback):
+            return apply(*operands, **params)
+
+    regions = tuple(dataclasses.replace(r, ops=tuple(map(_at_its_line, r.ops))) for r in op.regions)
+    return dataclasses.replace(op, apply=applied, regions=regions)
