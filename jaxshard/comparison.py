@@ -96,7 +96,7 @@ class Comparison(Mapping[str, Cost]):
 
     def _notes(self) -> list[str]:
         return [
-            f"In {name}, {counted(cost.open_loops, 'loop')} of unknown length counted as {UNKNOWN_TRIPS} trips."
+            f"{name}: {counted(cost.open_loops, 'loop')} of unknown length, counted as {UNKNOWN_TRIPS} trips."
             for name, cost in self.items()
             if cost.open_loops
         ]
@@ -129,7 +129,15 @@ def _cost(name: str, candidate: Any) -> Cost:
             f"compare was given a {type(candidate).__name__} as {name!r}. Pass `step.plan(*args)`, "
             "`Plan.load(path)`, or a program such as `jax.jit(fn, in_shardings=...).lower(*args)`."
         )
-    compiled = candidate.compile() if isinstance(candidate, Lowered) else candidate
+    try:
+        compiled = candidate.compile() if isinstance(candidate, Lowered) else candidate
+    except RuntimeError as error:
+        if "device_assignment" not in str(error):
+            raise
+        raise ShardingError(
+            f"{name!r} was lowered for a mesh with no devices, so it cannot be compiled. Use a Mesh, or "
+            "compare plans."
+        ) from error
     traffic = traffic_of(compiled.as_text() or "")
     return Cost(
         dict(traffic.bytes), traffic.launches.total(), compiled_peak(compiled), None, traffic.open_loops

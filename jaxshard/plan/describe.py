@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxshard.hardware import Machine
 from jaxshard.pipeline import Compilation
+from jaxshard.plan.exchanges import exchanges
+from jaxshard.plan.folding import path_of, without_numbers
 from jaxshard.plan.pin_costs import pin_costs
 from jaxshard.plan.places import listings, portable
 from jaxshard.plan.records import Collective, Donation, Fallback, Held, Leaf, Line
+from jaxshard.program import Value
 from jaxshard.schedule.donation import written_in_place
 from jaxshard.schedule.steps import Buffer, Step
 
@@ -62,7 +66,7 @@ def describe(
             {schedule.inputs[i]: argument_paths[i] for i in notes},
             {schedule.outputs[i]: result_paths[i] for i in boundary.outputs},
         ),
-        "exchanges": (),
+        "exchanges": exchanges(steps, compilation.problem.machine.overlaps, place_of),
         "listings": listings(names),
     }
 
@@ -78,20 +82,37 @@ def fallbacks(compilation: Compilation) -> tuple[Fallback, ...]:
 
 
 def held_at_peak(compilation: Compilation, argument_paths: Sequence[str]) -> tuple[Held, ...]:
-    schedule = compilation.schedule
-    origins: dict[Buffer, Any] = dict(zip(schedule.inputs, argument_paths))
-    origins.update({buffer: step.source for step in schedule.steps for buffer in step.outputs})
-    largest = (life.buffer for life in compilation.usage.at_peak()[:_LARGEST_VALUES])
+    schedule, place = compilation.schedule, functools.cache(portable)
+    paths = dict(zip(schedule.inputs, argument_paths))
+    groups: dict[Hashable, list[tuple[Buffer, str]]] = defaultdict(list)
+    sources = {buffer: step.source for step in schedule.steps for buffer in step.outputs}
+    for buffer, *_ in compilation.usage.at_peak():
+        origin = paths.get(buffer) or place(str(sources.get(buffer, "a constant")))
+        kind = without_numbers(origin) if buffer in paths else origin
+        groups[kind, buffer.layout, buffer.value.shape, buffer.value.dtype].append((buffer, origin))
+    size = lambda group: len(group) * group[0][0].nbytes
     return tuple(
-        Held(repr(buffer), buffer.nbytes, portable(str(origins.get(buffer, "a constant"))))
-        for buffer in largest
+        Held(
+            f"{len(group)} x " * (len(group) > 1) + repr(group[0][0]),
+            size(group),
+            path_of(o for _, o in group),
+        )
+        for group in sorted(groups.values(), key=size, reverse=True)[:_LARGEST_VALUES]
     )
 
 
 def _leaves(buffers: Sequence[Buffer], paths: Sequence[str], notes: Mapping[int, str]) -> tuple[Leaf, ...]:
+    written = functools.cache(lambda layout, shape, dtype: layout.describe(Value(shape, dtype)))
     return tuple(
-        Leaf(path, buffer.value.shape, buffer.layout.dims, repr(buffer), buffer.nbytes, notes.get(i, ""))
-        for i, (buffer, path) in enumerate(zip(buffers, paths))
+        Leaf(
+            path,
+            b.value.shape,
+            b.layout.dims,
+            written(b.layout, b.value.shape, b.value.dtype),
+            b.nbytes,
+            notes.get(i, ""),
+        )
+        for i, (b, path) in enumerate(zip(buffers, paths))
     )
 
 

@@ -12,7 +12,7 @@ from jaxshard.units import format_bytes, format_seconds
 
 _WIDTH, _MARGIN = 860, 76
 _MOST_DEVICES = 16  # a larger mesh is drawn with shorter axes
-_LANES = {"send": "links", "compute": "experts", "return": "links"}
+_LANES = {"send": "links", "compute": "work", "return": "links"}
 
 
 def drawn_axes(axes: Mapping[str, int]) -> dict[str, int]:
@@ -82,8 +82,8 @@ def memory_chart(held: Sequence[int], limit: int | None) -> Markup:
 
 
 def timeline(exchange: Exchange) -> Markup:
-    end = max(span.start + span.seconds for span in exchange.spans)
-    scale, tops = (_WIDTH - _MARGIN) / (end or 1), {"links": 0, "experts": 28}
+    end = exchange.seconds
+    scale, tops = (_WIDTH - _MARGIN) / (end or 1), {"links": 0, "work": 28}
     parts = [_label(_MARGIN - 6, top + 16, lane, "end") for lane, top in tops.items()]
     for span in exchange.spans:
         left, width, top = _MARGIN + span.start * scale, span.seconds * scale, tops[_LANES[span.activity]]
@@ -93,7 +93,7 @@ def timeline(exchange: Exchange) -> Markup:
         if width > 16:
             parts.append(_label(left + width / 2, top + 16, name if width > 72 else span.step, "middle"))
     parts += [_label(_MARGIN, 68, "0", "start"), _label(_WIDTH, 68, format_seconds(end), "end")]
-    return tag("svg.chart", parts, viewBox=f"0 0 {_WIDTH + 4} 74", role="img", aria_label="Pairwise exchange")
+    return tag("svg.chart", parts, viewBox=f"0 0 {_WIDTH + 4} 74", role="img", aria_label=exchange.reason)
 
 
 def _colour(block: int, count: int) -> str:

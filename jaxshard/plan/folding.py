@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from jaxshard.plan.records import Collective, Leaf
 
-_FEW = 10  # rows: no more than these are easier to read as they are
+FEW = 10  # rows: no more than these are easier to read as they are
 _NUMBER = re.compile(r"(\d+)")
-_KEY_START = re.compile(r"\[|(?<!\.)\.(?!\.)")
+_KEY = re.compile(r"""\[(?:'[^']*'|"[^"]*"|[^\]])*\]|\.(?:\w|\.\.|,)+""")
 
 
 class Leaves(NamedTuple):
@@ -37,13 +37,17 @@ class Leaves(NamedTuple):
 def fold_leaves(leaves: Sequence[Leaf], mirrors: bool = True) -> list[Leaves]:
     groups: dict[Hashable, list[Leaf]] = defaultdict(list)
     for leaf in leaves:
-        name = leaf.path if len(leaves) <= _FEW else tuple(_NUMBER.split(leaf.path)[::2])
+        name = leaf.path if len(leaves) <= FEW else without_numbers(leaf.path)
         groups[name, leaf.layout, leaf.note].append(leaf)
     rows = [
         Leaves(path_of(leaf.path for leaf in group), group[0], len(group), group[0].bytes * len(group))
         for group in groups.values()
     ]
-    return _without_mirrors(rows) if mirrors and len(rows) > _FEW else rows
+    return _without_mirrors(rows) if mirrors and len(rows) > FEW else rows
+
+
+def without_numbers(path: str) -> tuple[str, ...]:
+    return tuple(_NUMBER.split(path)[::2])
 
 
 def path_of(paths: Iterable[str]) -> str:
@@ -53,7 +57,14 @@ def path_of(paths: Iterable[str]) -> str:
 
 
 def argument_of(path: str) -> str:
-    return _KEY_START.split(path, 1)[0]
+    return _KEY.split(path, 1)[0]
+
+
+def weights(rows: Sequence[Leaves]) -> list[float]:
+    """Which rows to show first: the largest of each argument, then the others by size."""
+    largest = {argument_of(row.path): row for row in sorted(rows, key=lambda row: row.bytes)}
+    total = sum(row.bytes for row in rows)
+    return [row.bytes + total * (largest[argument_of(row.path)] is row) for row in rows]
 
 
 def fold_collectives(collectives: Iterable[Collective]) -> list[Collective]:
@@ -85,7 +96,7 @@ def _without_mirrors(rows: list[Leaves]) -> list[Leaves]:
     """Adam's moments, say, become one row each that points to the parameters."""
     subtrees: dict[str, list[int]] = defaultdict(list)
     for i, row in enumerate(rows):
-        for key in _KEY_START.finditer(row.path):
+        for key in _KEY.finditer(row.path):
             subtrees[row.path[: key.start()]].append(i)
     originals: dict[Hashable, str] = {}
     kept: dict[int, Leaves] = dict(enumerate(rows))

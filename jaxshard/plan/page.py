@@ -8,13 +8,14 @@ from importlib import resources
 from typing import Any
 
 from jaxshard.plan import figures
-from jaxshard.plan.folding import Leaves
+from jaxshard.plan.folding import Leaves, weights
 from jaxshard.plan.markup import Markup, joined, tag
 from jaxshard.plan.reading import Reading, counted, percent
 from jaxshard.plan.records import Line, Listing
 from jaxshard.units import format_bytes, format_seconds
 
 _FIRST_ROWS = 12  # of a long table, before the reader asks for all
+_FIRST_TIMELINES = 3
 _HEAD = (
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
     '<meta name="color-scheme" content="light dark"><style>body { margin: 2em auto; padding: 0 1em; '
@@ -33,7 +34,7 @@ def fragment(reading: Reading) -> str:
         "Arguments and results": _layouts(reading),
         "Your source": _source(reading),
         "Collectives": _collectives(reading),
-        "Pairwise exchange": _exchanges(reading),
+        "Pairwise exchanges and rings": _exchanges(reading),
         "Memory over the call": _memory(reading),
     }
     parts = [
@@ -83,24 +84,13 @@ def _layouts(reading: Reading) -> list[Any]:
     key = "A block's colour marks the devices (dots) that hold it. A grey array is whole on every device."
     if drawn != axes:
         key += f" The mesh is drawn as {' by '.join(map(str, drawn.values()))}."
+    columns = {"Path": "code", "Layout": "code.whole", "Array, devices": "text", "On a device": "number"}
+    rows = reading.arguments + reading.results
+    remarks = *reading.argument_remarks, *reading.result_remarks, *reading.table_updates
     return [
         tag("p.quiet", key),
-        [
-            _table(
-                {
-                    name: "code",
-                    "Layout": "code.whole",
-                    "Array, devices": "text",
-                    "On a device": "number",
-                    "": "quiet",
-                },
-                list(map(cells, rows)),
-                [row.bytes for row in rows],
-            )
-            for name, rows in (("Argument", reading.arguments), ("Result", reading.results))
-            if rows
-        ],
-        [tag("p.quiet", text) for text in (reading.other_results, *reading.table_updates) if text],
+        _table({**columns, "": "quiet.whole"}, list(map(cells, rows)), weights(rows)),
+        [tag("p.quiet", text) for text in remarks],
     ]
 
 
@@ -135,7 +125,9 @@ def _source(reading: Reading) -> list[Markup]:
         return []
     parts = [_key(compute="computing", send="communicating")]
     parts[0] = tag(
-        "p.quiet", parts[0], "Each line's time and bytes received include its gradient's, in every layer."
+        "p.quiet",
+        parts[0],
+        "A line's time and bytes received are summed over all its uses and their gradients.",
     )
     parts += map(listed, plan.listings)
     if "" in costs and costs[""].seconds >= plan.seconds / 200:
@@ -168,21 +160,28 @@ def _collectives(reading: Reading) -> Markup | None:
         ]
         for c, time in zip(rows, seconds)
     ]
-    return _table({**columns, "Line": "code.whole", "Reason": "text"}, cells, seconds)
+    return _table({**columns, "Line": "code.whole", "Reason": "reason"}, cells, seconds)
 
 
 def _exchanges(reading: Reading) -> list[Any]:
-    parts: list[Any] = []
-    for exchange in reading.plan.exchanges:
-        words = (
-            f"{exchange.groups} groups on {'*'.join(exchange.axes)}, {counted(exchange.count, 'time')} a call"
-        )
-        parts += [
-            tag("p", tag("span.code", reading.short(exchange.source)), " ", words),
-            figures.timeline(exchange),
+    drawn = [
+        [
+            tag(
+                "p",
+                tag("span.code", reading.short(each.source)),
+                f", {each.count:,} in a call: {each.reason}",
+            ),
+            figures.timeline(each),
         ]
-    key = _key(**{"send": "sending tokens", "compute": "computing", "return": "returning results"})
-    return parts and [tag("p.quiet", key, "One device's predicted time, step by step."), parts]
+        for each in sorted(reading.plan.exchanges, key=lambda each: -each.count * each.seconds)
+    ]
+    key = _key(**{"send": "sending operands", "compute": "computing", "return": "returning results"})
+    shown, rest = drawn[:_FIRST_TIMELINES], drawn[_FIRST_TIMELINES:]
+    return drawn and [
+        tag("p.quiet", key, "One device's predicted time, block by block."),
+        shown,
+        rest and tag("details", tag("summary.quiet", f"{len(rest)} shorter"), rest),
+    ]
 
 
 def _memory(reading: Reading) -> list[Markup]:
@@ -190,11 +189,11 @@ def _memory(reading: Reading) -> list[Markup]:
     cells = [
         [held.layout, format_bytes(held.bytes), reading.short(held.source)] for held in plan.held_at_peak
     ]
-    columns = {"Largest at the peak": "code.whole", "On a device": "number", "From": "code"}
+    columns = {"Most memory at the peak": "code.whole", "On a device": "number", "From": "code"}
     return [figures.memory_chart(plan.memory, plan.memory_limit), _table(columns, cells, [])]
 
 
-def _table(columns: dict[str, str], rows: Sequence[Sequence[Any]], weights: Sequence[float]) -> Markup:
+def _table(columns: dict[str, str], rows: Sequence[Sequence[Any]], ranks: Sequence[float]) -> Markup:
     """`columns` maps titles to classes. Of many rows the heaviest show, and the rest open below them."""
 
     def table(chosen: Iterable[int]) -> Markup:
@@ -209,7 +208,7 @@ def _table(columns: dict[str, str], rows: Sequence[Sequence[Any]], weights: Sequ
 
     if len(rows) <= 1.5 * _FIRST_ROWS:
         return table(range(len(rows)))
-    ranked = sorted(range(len(rows)), key=lambda i: -weights[i])
+    ranked = sorted(range(len(rows)), key=lambda i: -ranks[i])
     rest = tag("summary.quiet", counted(len(rows) - _FIRST_ROWS, "smaller row"))
     return joined([table(ranked[:_FIRST_ROWS]), tag("details", rest, table(ranked[_FIRST_ROWS:]))])
 

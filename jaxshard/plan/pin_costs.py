@@ -22,10 +22,10 @@ def pin_costs(
     before = _followed(steps[::-1], {**results, **{s.inputs[0]: name for s, name in inner.items()}}, False)
     costs: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
     for step, trips in steps:
-        if step.transfers and step.site is None:
+        if step.transfers and step.site is None and not step.bodies:
             total = sum(buffer.nbytes for buffer in step.inputs) or 1
             for old, new in _passed_on(step):
-                if name := after.get(old) or before.get(new):
+                if name := before.get(new) or after.get(old):
                     share = trips * old.nbytes / total
                     costs[name][0] += share * sum(transfer.bytes for transfer in step.transfers)
                     costs[name][1] += share * step.seconds

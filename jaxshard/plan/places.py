@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import linecache
 import os
 import re
@@ -49,9 +50,10 @@ def listings(places: Iterable[str]) -> tuple[Listing, ...]:
 def _listing(file: str, numbers: set[int]) -> Listing:
     text = dict(enumerate((line.rstrip() for line in linecache.getlines(file)), 1))
     shown = sorted(numbers | {header for n in numbers if (header := _header(text, n))})
-    for before, after in zip(shown, shown[1:]):  # noqa: RUF007
-        if after - before <= _LONGEST_GAP + 1:
-            shown += range(before + 1, after)
+    for before, after in itertools.pairwise(shown.copy()):
+        gap = range(before + 1, after)
+        if len(gap) <= _LONGEST_GAP and any(map(text.get, gap)):
+            shown += gap
     shown.sort()
     return Listing(_file_name(file, os.getcwd()), tuple(shown), tuple(text.get(n, "") for n in shown))
 

@@ -20,7 +20,7 @@ from jaxshard.plan.records import (
     PinCost,
     TableUpdate,
 )
-from jaxshard.plan.text import as_text
+from jaxshard.plan.text import as_text, printable
 from jaxshard.units import format_bytes, format_seconds
 
 
@@ -86,7 +86,7 @@ class Plan:
 
     def __repr__(self) -> str:
         reading = Reading(self)
-        return (
+        return printable(
             f"<Plan for {reading.title}: {format_seconds(self.seconds)}, {reading.traffic}, "
             f"{format_bytes(self.peak_bytes)} at the peak>"
         )

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxshard.hardware import Machine
 from jaxshard.layout import Grid
-from jaxshard.plan.folding import Leaves, argument_of, fold_collectives, fold_leaves
+from jaxshard.plan.folding import FEW, Leaves, argument_of, fold_collectives, fold_leaves
 from jaxshard.plan.places import shortener
 from jaxshard.plan.records import Collective
 from jaxshard.units import format_bytes, format_seconds
@@ -63,7 +63,22 @@ class Reading:
 
     @functools.cached_property
     def arguments(self) -> list[Leaves]:
-        return fold_leaves(self.plan.arguments)
+        leaves, shared = self.plan.arguments, self._shared_notes
+        return fold_leaves(
+            [dataclasses.replace(x, note="") if argument_of(x.path) in shared else x for x in leaves]
+        )
+
+    @property
+    def argument_remarks(self) -> list[str]:
+        return [f"All of {name}: {note}." for name, note in self._shared_notes.items()]
+
+    @functools.cached_property
+    def _shared_notes(self) -> dict[str, str]:
+        """What holds for every array of a large argument is said once."""
+        notes = defaultdict(list)
+        for leaf in self.plan.arguments:
+            notes[argument_of(leaf.path)].append(leaf.note)
+        return {name: n[0] for name, n in notes.items() if len(n) > FEW and n[0] and len(set(n)) == 1}
 
     @functools.cached_property
     def results(self) -> list[Leaves]:
@@ -72,11 +87,11 @@ class Reading:
         return fold_leaves([leaf for leaf in self.plan.results if layouts.get(leaf.note) != leaf.layout])
 
     @property
-    def other_results(self) -> str:
+    def result_remarks(self) -> list[str]:
         count = len(self.plan.results) - sum(row.copies for row in self.results)
         if count == 1:
-            return "1 result lies as the argument that it replaces."
-        return f"{count:,} results lie as the arguments that they replace." if count else ""
+            return ["1 result is laid out like the argument that it replaces."]
+        return [f"{count:,} results are laid out like the arguments that they replace."] if count else []
 
     @functools.cached_property
     def collectives(self) -> list[Collective]:
@@ -89,11 +104,11 @@ class Reading:
 
     @property
     def table_updates(self) -> list[str]:
-        return [
-            f"{table.path} is updated "
-            + ("by rows." if table.by_rows else f"whole: {self.short(table.obstacle)}.")
-            for table in self.plan.table_updates
-        ]
+        paths = defaultdict(list)
+        for table in self.plan.table_updates:
+            paths["by rows" if table.by_rows else f"whole ({self.short(table.obstacle)})"].append(table.path)
+        named = lambda alike: ", ".join(alike[:3]) + f" and {len(alike) - 3} more" * (len(alike) > 3)
+        return [f"Updated {how}: {named(alike)}" for how, alike in paths.items()]
 
     @functools.cached_property
     def advice(self) -> list[str]:
@@ -142,7 +157,10 @@ class Reading:
                 savings[argument_of(donation.path)] += donation.bytes
         for name, size in savings.most_common():
             if size >= _WORTH_A_MENTION * self.plan.peak_bytes > 0:
-                yield f"Donate {name} if you do not need it afterwards, to save up to {format_bytes(size)}."
+                yield (
+                    f"Donate {name} if you do not need it afterwards: "
+                    f"results then reuse its {format_bytes(size)} on each device."
+                )
         for donations in unused.values():
             largest = max(donations, key=lambda donation: donation.bytes)
             others = f" (and {len(donations) - 1} more)" if len(donations) > 1 else ""

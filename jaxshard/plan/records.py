@@ -71,10 +71,10 @@ class Line:
 
 @dataclass(frozen=True)
 class Held:
-    """A value that is in memory at the peak."""
+    """Alike values that are in memory at the peak."""
 
-    layout: str
-    bytes: int
+    layout: str  # such as `96 x f32[512@data, 64]`
+    bytes: int  # of all of them
     source: str  # a line, or an argument's path
 
 
@@ -98,7 +98,7 @@ class Listing:
 
 @dataclass(frozen=True)
 class Span:
-    """A stretch of one device's time in a pairwise exchange."""
+    """A stretch of one device's time in an exchange."""
 
     activity: str  # "send", "compute" or "return"
     step: int
@@ -108,10 +108,13 @@ class Span:
 
 @dataclass(frozen=True)
 class Exchange:
-    """A grouped pairwise exchange, standing for all that are alike."""
+    """A pairwise exchange or a ring, standing for all that are alike."""
 
     source: str
-    axes: tuple[str, ...]
-    groups: int
+    reason: str
     count: int  # in one call
     spans: tuple[Span, ...]
+
+    @property
+    def seconds(self) -> float:
+        return max((span.start + span.seconds for span in self.spans), default=0.0)
