@@ -65,7 +65,9 @@ def _seconds(work: Callable[[Any], Any], shard: jax.ShapeDtypeStruct, mesh: Mesh
     """The best time of `work`, with every device doing it at once. All processes launch the same runs."""
     spec = PartitionSpec(mesh.axis_names)
     rounds = lambda x: lax.fori_loop(0, _ROUNDS, lambda _, x: work(x), x)
-    run = jax.jit(jax.shard_map(rounds, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False), donate_argnums=0)
+    run = jax.jit(
+        jax.shard_map(rounds, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False), donate_argnums=0
+    )
     rows, columns = shard.shape
     x = jnp.zeros((rows * mesh.size, columns), shard.dtype, device=NamedSharding(mesh, spec))
     times = []

@@ -50,6 +50,10 @@ class Tree(NamedTuple):
         skipped = dict(self.others)
         return [leaf for i, leaf in enumerate(leaves) if i not in skipped]
 
+    def path_of(self, position: int) -> tuple[Any, ...]:
+        """Of any leaf, array or not."""
+        return Tree(self.treedef, ()).key_paths()[position]
+
     def key_paths(self) -> list[tuple[Any, ...]]:
         stand_in = self.treedef.unflatten(range(self.treedef.num_leaves))
         return self.arrays_only([path for path, _ in jax.tree.leaves_with_path(stand_in)])
@@ -157,17 +161,18 @@ class Binder:
         )
 
     def _refuse_unhashable(self, structure: Structure) -> None:
-        for place, *_, value in (*structure.statics, *((None, leaf) for _, leaf in structure.tree.others)):
-            try:
-                hash(value)
-            except TypeError:
-                what = (
-                    "A leaf of the arguments" if place is None else f"The static argument {self._name(place)}"
-                )
+        for place, _, value in structure.statics:
+            if not _is_hashable(value):
                 raise ShardingError(
-                    f"{what} is a {type(value).__name__}, which is not hashable. Static values must be; "
-                    "pass data as NumPy or JAX arrays, and not as static."
-                ) from None
+                    f"The static argument {self._name(place)} is a {type(value).__name__}, which is not "
+                    "hashable. Pass a tuple or a frozen dataclass; pass arrays as ordinary arguments."
+                )
+        for position, leaf in structure.tree.others:
+            if not _is_hashable(leaf):
+                raise ShardingError(
+                    f"{structure.name_of(structure.tree.path_of(position))} is a {type(leaf).__name__}, "
+                    "which is not an array, a pytree or hashable. Pass its values as NumPy or JAX arrays."
+                )
 
     def _name(self, key: int | str) -> str:
         if isinstance(key, str):
@@ -192,6 +197,14 @@ class Binder:
             )
         numbers += [self.positional.index(name) for name in names if name in self.positional]
         return frozenset([*numbers, *names, *(self.positional[n] for n in numbers if 0 <= n < count)])
+
+
+def _is_hashable(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
 
 
 def struct_of(array: Any) -> jax.ShapeDtypeStruct:

@@ -114,14 +114,18 @@ def _lowered(planned: Planned) -> jax.stages.Lowered:
     )
     lowered = jitted.trace(*args, **kwargs).lower(lowering_platforms=_platforms(planned))
     if places:
-        lowered.out_tree = jax.tree.structure(_Reordered(places, lambda xs: assemble([xs[i] for i in places])))
+        lowered.out_tree = jax.tree.structure(
+            _Reordered(places, lambda xs: assemble([xs[i] for i in places]))
+        )
     return lowered
 
 
 def _jit(planned: Planned, assemble: Callable[[Sequence[Any]], Any] | None, **options: Any) -> Any:
     """Without `assemble`, the results come as a list in the order of `_places`."""
     run, places = _function(planned), _places(planned) or range(len(planned.out_shardings))
-    pack = assemble or (lambda results: [results[i] for i in sorted(range(len(places)), key=places.__getitem__)])
+    pack = assemble or (
+        lambda results: [results[i] for i in sorted(range(len(places)), key=places.__getitem__)]
+    )
 
     def jitted(*args: Any, **kwargs: Any) -> Any:
         return pack(run(*jax.tree.leaves((args, kwargs))))

@@ -47,8 +47,8 @@ def _spread(option: str, pins: Any, tree: Tree, name_of: Callable[[Any], str]) -
         subtrees = prefix.flatten_up_to(stand_in)
     except (ValueError, TypeError) as error:
         raise ShardingError(
-            f"{option} does not fit the tree that it pins: {_first_mismatch(pins, stand_in, name_of)}. Give one "
-            "entry for each item, with None for those left free. One pin may stand for a whole subtree."
+            f"{option} does not fit the tree that it pins: {_first_mismatch(pins, stand_in, name_of)}. "
+            "Give one entry for each item, with None for those left free. One pin may stand for a subtree."
         ) from error
     return tree.arrays_only([pin for pin, subtree in zip(leaves, subtrees) for _ in jax.tree.leaves(subtree)])
 

@@ -31,8 +31,8 @@ def compare_with_others(planned: Planned, arrays: Sequence[Any]) -> None:
     # The number of arguments may differ too, so the plans go first.
     if others := _dissenters(digests[:1], devices).get(0):
         raise ShardingError(
-            f"Processes {others} planned {task.name} differently from process {devices[0].process_index}. Give "
-            "every process the same function, shapes, options and hardware, or the same saved plan."
+            f"Processes {others} planned {task.name} differently from process {devices[0].process_index}. "
+            "Give every process the same function, shapes, options and hardware, or the same saved plan."
         )
     for i, others in _dissenters(digests, devices).items():
         raise ShardingError(

@@ -104,7 +104,7 @@ def _refuse_objects(tree: Tree, name_of: Callable[[Any], str], way_out: str) -> 
             and getattr(leaf, "__dict__", None)
             and not is_function
         ):
-            path = Tree(tree.treedef, ()).key_paths()[position]
+            path = tree.path_of(position)
             raise ShardingError(
                 f"{name_of(path)} is a {type(leaf).__name__}, which is neither an array nor a pytree. "
                 f"{way_out}, or register its class with jax.tree_util."
@@ -112,24 +112,14 @@ def _refuse_objects(tree: Tree, name_of: Callable[[Any], str], way_out: str) -> 
 
 
 def _refuse_mutation(dynamic: Any, arrays: Sequence[Any], returned: Any, structure: Structure) -> None:
-    """The function works on copies of the containers, so a value written into one would be lost."""
-    leaves = [leaf for leaf in jax.tree.leaves(dynamic) if is_array(leaf)]
-    if list(map(id, leaves)) == list(map(id, arrays)):
+    """The function works on copies of the containers, so a value written into one is lost unless returned."""
+    if [id(leaf) for leaf in jax.tree.leaves(dynamic) if is_array(leaf)] == list(map(id, arrays)):
         return
     given = dict(zip(structure.tree.key_paths(), arrays))
-    arguments = {id(node) for node in dynamic} | {
-        id(node) for node in structure.arguments(dynamic)[1].values()
-    }
-    handed_back = jax.tree.leaves(returned, is_leaf=lambda node: id(node) in arguments)
-    kept = {
-        id(leaf)
-        for node in handed_back
-        if id(node) in arguments and not is_array(node)
-        for leaf in jax.tree.leaves(node)
-    }
+    handed_back = {(path[-1:], id(leaf)) for path, leaf in jax.tree.leaves_with_path(returned)}
     for path, leaf in jax.tree.leaves_with_path(dynamic):
-        if is_array(leaf) and leaf is not given.get(path) and id(leaf) not in kept:
+        if is_array(leaf) and leaf is not given.get(path) and (path[-1:], id(leaf)) not in handed_back:
             raise ShardingError(
-                f"The function changes {structure.name_of(path)} in place, and the caller would never see it. "
-                "Return the whole argument, or change a copy. With Flax NNX, use nnx.split and nnx.merge."
+                f"The function changes {structure.name_of(path)} in place, and the caller would never see "
+                "it. Return the whole argument, or change a copy. With Flax NNX, use nnx.split and nnx.merge."
             )

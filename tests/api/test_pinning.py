@@ -102,7 +102,7 @@ def test_a_bad_pin_is_named(options, message):
 def test_a_bad_intermediate_pin_is_named():
     with pytest.raises(ShardingError, match=r"axis 'z', but the mesh has \['x', 'y'\]"):
         parallelize(pinning(P("z")), mesh=MESH)(X, W)
-    with pytest.raises(ShardingError, match="'a' and 'b'.*needs a `mesh`"):
+    with pytest.raises(ShardingError, match=r"'a' and 'b'.*needs a `mesh`"):
         parallelize(pinning(P("a", "b")))(X, W)
 
 
