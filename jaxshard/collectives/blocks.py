@@ -51,6 +51,7 @@ def run_in_blocks(
     receive = lambda step, held: [links.receive(step, *case) for case in zip(held, arrivals)]
     send = lambda step: [links.send(step, *case) for case in zip_longest(leaving, results, departures)]
     leaving: list[Any] = []
+    departures: list[Passage] = []
     results: list[Any] = []
     shards, state, blocks = list(shards), None, receive(order[0], shards)
     for i, step in enumerate(order):

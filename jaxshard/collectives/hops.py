@@ -67,17 +67,17 @@ def _move_tiles(x: jax.Array, hop: Hop, local: Shape, grid: Grid) -> jax.Array:
     result, me = jnp.zeros(local, x.dtype), lax.axis_index(hop.axes)
     for indices in fewest_rounds([message[:2] for message in messages]):
         turn = [messages[i] for i in indices]
-        start = mine({sender: held for sender, _, held, _ in turn}, hop.axes)
-        arrived = lax.dynamic_slice(x, list(start), tile)
+        origin = mine({sender: held for sender, _, held, _ in turn}, hop.axes)
+        arrived = lax.dynamic_slice(x, list(origin), tile)
         if any(sender != receiver for sender, receiver, *_ in turn):
             arrived = permute(arrived, hop.axes, [message[:2] for message in turn])
         corners = {receiver: corner for _, receiver, _, corner in turn}
-        start = list(mine(corners, hop.axes))
+        destination = list(mine(corners, hop.axes))
         if len(corners) < len(places):
             arrived = jnp.where(
-                jnp.isin(me, np.array(list(corners))), arrived, lax.dynamic_slice(result, start, tile)
+                jnp.isin(me, np.array(list(corners))), arrived, lax.dynamic_slice(result, destination, tile)
             )
-        result = lax.dynamic_update_slice(result, arrived, start)
+        result = lax.dynamic_update_slice(result, arrived, destination)
     return result
 
 

@@ -91,7 +91,7 @@ def _matched(send_to: Ranks, receive_from: Ranks, arrays: int, devices: int) -> 
                 f"{taken} from it: send_to[{sender}] is {send_to[sender]} and receive_from[{receiver}] is "
                 f"{receive_from[receiver]}. List each message on both sides."
             )
-    return [_Message(*pair, *places) for pair in sent for places in zip(sent[pair], awaited[pair])]
+    return [_Message(a, b, array, slot) for a, b in sent for array, slot in zip(sent[a, b], awaited[a, b])]
 
 
 def _positions(name: str, table: Any, devices: int) -> dict[tuple[int, ...], list[int]]:

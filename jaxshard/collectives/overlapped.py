@@ -46,7 +46,7 @@ def pairwise_exchange(
     trees = []
 
     def work(_: Any, number: Any, blocks: list[Any]) -> tuple[None, list[Any]]:
-        results, structure = jax.tree.flatten(fn(tree.unflatten(blocks)))
+        results, structure = jax.tree.flatten(fn(jax.tree.unflatten(tree, blocks)))
         trees.append(structure)
         return None, [(result, way_back(result, blocks[0])) for result in results]
 
@@ -60,7 +60,7 @@ def pairwise_exchange(
         return Passage(cut, dimension(name, "split_dim", split_dim, result))
 
     _, results = run_in_blocks(work, shards, arrivals, axis_name, groups)
-    return trees[-1].unflatten(results)
+    return jax.tree.unflatten(trees[-1], results)
 
 
 def all_gather_matmul(x: Any, w: Any, axis_name: AxisName, dim: int = -2) -> jax.Array:

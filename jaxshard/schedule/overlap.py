@@ -15,7 +15,8 @@ from jaxshard.schedule.cuts import Cutter
 from jaxshard.schedule.regions import Region, after_arrival, before_departure, is_even, is_heavy
 from jaxshard.schedule.steps import Buffer, Schedule, Step
 
-_KINDS = ("all_to_all", "all_gather", "psum_scatter")
+_PAIRWISE, _RINGS = {"all_to_all"}, {"all_gather", "psum_scatter"}
+_KINDS = _PAIRWISE | _RINGS
 _REACH = 256  # steps from a collective to the end of its region, which keeps the pass linear
 _MOST_GROUPS = 16  # when choosing by cost: the steps are unrolled, and each is compiled
 _WORTHWHILE = 0.9  # of the region's plain time. Transfers slow the work beside them, which is not priced
@@ -103,8 +104,7 @@ class Overlapper:
             return
         for count in range(2, min(devices, _MOST_GROUPS) + 1):
             if count == devices or (hop.kind == "all_to_all" and devices % count == 0):
-                kinds = _KINDS if count == devices else _KINDS[:1]
-                kinds = kinds if self.groups is None else _KINDS[1:]
+                kinds = _RINGS if self.groups else _KINDS if count == devices else _PAIRWISE
                 if hop.kind == "psum_scatter":
                     region = before_departure(
                         steps[max(i - _REACH, 0) : i + 1], hop, kinds, self.cutter(count)
@@ -124,7 +124,7 @@ class Overlapper:
                 f"{place} is over {devices} devices, which form only {divisors} equal groups"
             )
             return
-        region = after_arrival(steps, hop, _KINDS[:1], self.cutter(groups))
+        region = after_arrival(steps, hop, _PAIRWISE, self.cutter(groups))
         if seed not in region.arrivals or not region.departures:
             if not is_even(seed, hop.joined_dim, region):
                 self.obstacles.append(f"{place} joins a dimension that {devices} devices do not split evenly")

@@ -25,6 +25,12 @@ class Region:
     def steps(self) -> list[Step]:
         return [*self.arrivals, *self.cuts, *self.departures]
 
+    def cut(self, step: Step, dims: dict[int, int], stripes: int = 1) -> Cut | None:
+        """Along the region's axes devices are on different blocks, so its work must not communicate there."""
+        if any(axis in self.axes for transfer in step.transfers for axis in transfer.axes):
+            return None
+        return self.cutter.cut(step, dims, stripes)
+
 
 def is_heavy(step: Step) -> bool:
     """Whether a transfer could hide behind this step: a product, a convolution, a factorisation."""
@@ -45,7 +51,7 @@ def before_departure(steps: Sequence[Step], hop: Hop, kinds: Collection[str], cu
     for i in range(len(steps) - 2, -1, -1):
         step, operands = steps[i], len(steps[i].inputs)
         dims = {operands + j: wanted.pop(b) for j, b in enumerate(step.outputs) if b in wanted}
-        if dims and not step.has_effects and (cut := cutter.cut(step, dims)) and cut.stripes == (1, 1):
+        if dims and not step.has_effects and (cut := region.cut(step, dims)) and cut.stripes == (1, 1):
             if is_heavy(step):
                 region.cuts[step] = cut
                 return _grown(region, dict(zip(step.outputs, cut.states[operands:])), steps[i + 1 :], kinds)
@@ -80,7 +86,7 @@ def _grown(region: Region, dims: dict[Buffer, int], steps: Sequence[Step], kinds
             late.update(step.outputs)
             if is_even(step, hop.split_dim, region):
                 region.departures.append(step)
-        elif len(striped) == 1 and (cut := region.cutter.cut(step, known, *striped)):
+        elif len(striped) == 1 and (cut := region.cut(step, known, *striped)):
             region.cuts[step] = cut
             for buffer, (arrival, dim) in unread.items():
                 if striped == {1} and all(

@@ -181,6 +181,15 @@ def there_and_back(between, shape, **options):
     return split_like_one_device(exchanged(between), normal(0, *shape), **options)
 
 
+def test_another_exchange_on_the_same_axis_stays_outside_the_steps():
+    moved_again = lambda x: jnp.cos(pin(jnp.sin(pin(x, "x")), None, None, "x"))
+    fn = lambda x: exchanged(moved_again)(exchanged(jnp.sin)(x))
+    assert kinds(split_like_one_device(fn, normal(0, 8, 16, 8), exchange_groups=2)) == {
+        "ppermute",
+        "all_to_all",
+    }
+
+
 def test_experts_that_do_not_divide_are_padded():
     assert "ppermute" in kinds(there_and_back(jnp.sin, (6, 16), exchange_groups=2))
 
