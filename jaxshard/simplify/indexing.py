@@ -54,7 +54,7 @@ def static_position(builder: Builder, op: Op) -> Sequence[Value] | None:
 
 
 def counting_index(builder: Builder, op: Op) -> Sequence[Value] | None:
-    """In `x[arange(n), i]`, the first index only pairs each row of `x` with a row of `i`: a batch dimension."""
+    """In `x[arange(n), i]`, the first index only pairs rows of `x` with rows of `i`: a batch dimension."""
     if op.name != "gather" and not op.name.startswith("scatter"):
         return None
     x, indices, *rows = op.inputs

@@ -28,8 +28,11 @@ from jax.extend.core import Primitive
 print(*{found.name for found in gc.get_objects() if isinstance(found, Primitive)})
 """
 MODULES = [jnp, jnp.linalg, jnp.fft, jax.nn, jax.lax, jax.scipy.linalg, jax.scipy.special, jax.scipy.signal]
-# The first four leave their results undefined. The last four act on the process or the disk.
-LEFT_OUT = ["empty", "empty_like", "rng_uniform", "ndarray", "load", "save", "savez", "set_printoptions"]
+LEFT_OUT = {
+    *("empty", "empty_like", "ndarray", "rng_uniform"),  # their results are not defined
+    *("load", "save", "savez", "set_printoptions"),  # they act on the disk or the process
+    *("bcomplex32", "complex32"),  # XLA lacks these types
+}
 FUNCTIONS = {
     f"{module.__name__}.{name}": found
     for module in MODULES
