@@ -43,19 +43,6 @@ class Compilation:
         """Bytes over the memory limit."""
         return 0 if self.problem.memory_limit is None else max(self.usage.peak - self.problem.memory_limit, 0)
 
-    @property
-    def ideal_seconds(self) -> float:
-        """The time if all work were split evenly and nothing were sent; at least that of two launches."""
-        machine = self.problem.machine
-        shared = sum(
-            step.seconds
-            * trips
-            * machine.grid.count({a for layout in step.site.layouts for a in layout.split_axes})
-            for step, trips in self.schedule.walk()
-            if step.site and not step.transfers
-        )
-        return max(shared / machine.grid.count(machine.grid.names), 2 * max(machine.latencies, default=0))
-
     def beats(self, other: Compilation) -> bool:
         ours = bool(self.refusal), self.excess, self.schedule.seconds
         return ours < (bool(other.refusal), other.excess, _WORTHWHILE * other.schedule.seconds)

@@ -13,6 +13,12 @@ from jaxshard.rules.choices import Choices
 STRUCTURAL = ("scan", "while", "cond", "optimization_barrier", "sharding_constraint")
 
 
+def carried(op: Op) -> range:
+    """The positions of a loop's carried operands."""
+    first = op.params.get("consts", 0)
+    return range(first, len(op.inputs) if op.name == "while" else first + op.params.get("carries", 0))
+
+
 class Catalog(dict[Op, Choices]):
     def __init__(self, machine: Machine) -> None:
         self.machine = machine

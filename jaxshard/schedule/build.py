@@ -18,7 +18,7 @@ from jaxshard.control import expected_trips
 from jaxshard.layout import Axes, Grid, Layout
 from jaxshard.problem import Decisions
 from jaxshard.program import Op, Program, Shape, Value
-from jaxshard.rules.catalog import STRUCTURAL, Catalog
+from jaxshard.rules.catalog import STRUCTURAL, Catalog, carried
 from jaxshard.rules.maps import local_trips
 from jaxshard.rules.rule import Work
 from jaxshard.rules.site import Site
@@ -195,7 +195,16 @@ class _Scheduler:
         if op.name == "while":
             bodies[0] = self._with_verdict(op, *bodies)
         run = functools.partial(op.apply, **op.params)
-        return Step(op.name, run, inputs, outputs, op.source, bodies=tuple(bodies), trips=expected_trips(op))
+        return Step(
+            op.name,
+            run,
+            inputs,
+            outputs,
+            op.source,
+            bodies=tuple(bodies),
+            trips=expected_trips(op),
+            carried=carried(op),
+        )
 
     def _with_verdict(self, op: Op, test: Schedule, body: Schedule) -> Schedule:
         """Each device stops when its own rows are done, unless the loop has collectives to keep in step."""

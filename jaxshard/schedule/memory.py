@@ -11,10 +11,12 @@ import numpy as np
 from jaxshard.rules.rule import Work
 from jaxshard.schedule.steps import Buffer, Schedule, Step
 
+Readers = dict[Buffer, list[Step]]
+
 
 class Life(NamedTuple):
     buffer: Buffer
-    born: int  # step numbers; -1 for an argument
+    born: int  # step numbers
     dies: int
 
 
@@ -29,76 +31,79 @@ class Usage(NamedTuple):
     def at_peak(self) -> list[Life]:
         """Largest first."""
         step = int(self.by_step.argmax())
-        return sorted(
-            (life for life in self.lives if life.born <= step <= life.dies),
-            key=lambda life: -life.buffer.nbytes,
-        )
+        alive = [life for life in self.lives if life.born <= step <= life.dies]
+        return sorted(alive, key=lambda life: -life.buffer.nbytes)
 
 
 def usage(schedule: Schedule, in_place: Collection[int], counts_arguments: bool = True) -> Usage:
     """`in_place` names the results that are written into an argument's buffer, and so are counted once."""
-    steps, end = schedule.steps, len(schedule.steps)
-    readers: dict[Buffer, list[Step]] = defaultdict(list)
-    for step in steps:
+    end, results = len(schedule.steps), set(schedule.outputs)
+    readers: Readers = defaultdict(list)
+    for step in schedule.steps:
         for buffer in step.inputs:
             readers[buffer].append(step)
-    results = set(schedule.outputs)
-    free = {schedule.outputs[i] for i in in_place}
-    last = dict.fromkeys(results, end)
-    lives, extra = [], np.zeros(end + 2)
-    runs_at = {}
-    for number in range(end - 1, -1, -1):
-        step = steps[number]
-        is_stored = step.work is not Work.VIEW or not results.isdisjoint(step.outputs)
-        if step.work is Work.FUSED and results.isdisjoint(step.outputs):
-            is_stored = any(_must_be_stored(readers[buffer], readers) for buffer in step.outputs)
-        elif step.work is Work.VIEW and step.name in ("broadcast_in_dim", "iota"):
-            is_stored |= any(r.work in (Work.KERNEL, Work.UPDATE) for r in readers[step.outputs[0]])
-        dies = max([last.get(buffer, number) for buffer in step.outputs], default=number)
+    counted = {schedule.outputs[i] for i in in_place}  # as part of another buffer
+    last, lives, scratch = dict.fromkeys(results, end), [], np.zeros(end + 1)
+    for number, step in reversed(list(enumerate(schedule.steps))):
+        is_stored = not results.isdisjoint(step.outputs) or _is_stored(step, readers)
         # What is not stored is computed where it is read, so its operands live as long.
-        runs_at[step] = number if is_stored else dies
+        runs_at = (
+            number if is_stored else max([last.get(buffer, 0) for buffer in step.outputs], default=number)
+        )
         for buffer in step.inputs:
-            last[buffer] = max(last.get(buffer, 0), runs_at[step])
+            last[buffer] = max(last.get(buffer, 0), runs_at)
+        if step.bodies or step.transfers:
+            scratch[number] = _scratch(step)
         if is_stored:
-            overwrites = (
-                step.work in (Work.UPDATE, Work.FUSED) and last[step.inputs[0]] == number
-                if step.inputs
-                else False
+            reused = {new: old for old, new in _overwritten(step) if last[old] == number}
+            counted.update(
+                old for new, old in reused.items() if new in counted and step.work is not Work.FUSED
             )
-            for buffer in step.outputs:
-                if buffer not in free:
-                    lives.append(Life(buffer, number + overwrites, last.get(buffer, number)))
-            if step.work is Work.UPDATE and step.outputs[0] in free:
-                free.add(step.inputs[0])
-        if step.bodies:
-            carried = range(len(step.bodies[-1].outputs))
-            extra[number] = max(usage(body, carried[: len(body.outputs)], False).peak for body in step.bodies)
-            free.update(old for old, new in _carries(step) if last[old] == number and new in free)
-    if counts_arguments:
-        lives += [Life(buffer, -1, end) for buffer in schedule.inputs]
-    lives += [
-        Life(buffer, -1, end)
-        for buffer in last
-        if buffer.value.constant is not None and not buffer.layout.split_axes
-    ]
-    change = np.zeros(end + 2)
+            lives += [
+                Life(b, number + (b in reused), last.get(b, number)) for b in step.outputs if b not in counted
+            ]
+    constants = [b for b in last if b.value.constant is not None and not b.layout.split_axes]
+    lives += [Life(buffer, 0, end) for buffer in (*constants, *(schedule.inputs if counts_arguments else ()))]
     sizes = [life.buffer.nbytes for life in lives]
-    np.add.at(change, [max(life.born, 0) for life in lives], sizes)
-    np.subtract.at(change, [life.dies + 1 for life in lives], sizes)
-    return Usage((change.cumsum() + extra)[: end + 1], lives)
+    total_at = lambda steps: np.bincount(np.array(steps, int), sizes, end + 2)
+    change = total_at([life.born for life in lives]) - total_at([life.dies + 1 for life in lives])
+    return Usage(change.cumsum()[:-1] + scratch, lives)
 
 
-def _must_be_stored(direct: list[Step], readers: dict[Buffer, list[Step]]) -> bool:
-    """Fusion ends at a kernel's operands, and at a value that several steps read."""
-    while len(direct) == 1 and direct[0].work is Work.VIEW and len(direct[0].outputs) == 1:
-        direct = readers[direct[0].outputs[0]]
-    return len(direct) > 1 or any(step.work not in (Work.FUSED, Work.REDUCTION) for step in direct)
+def _is_stored(step: Step, readers: Readers) -> bool:
+    """Fusion ends at a kernel's operands, and at a value that several steps read and is dear to repeat."""
+    if step.work not in (Work.FUSED, Work.VIEW):
+        return True
+    if step.work is Work.VIEW and step.name not in ("broadcast_in_dim", "iota"):
+        return False
+    for buffer in step.outputs:
+        direct = readers[buffer]
+        while len(direct) == 1 and direct[0].work is Work.VIEW and len(direct[0].outputs) == 1:
+            direct = readers[direct[0].outputs[0]]
+        if any(reader.work in (Work.KERNEL, Work.UPDATE) for reader in direct):
+            return True
+        if step.work is Work.FUSED and len(direct) > (2 if _is_repeated(step) else 1):
+            return True
+    return False
 
 
-def _carries(step: Step) -> list[tuple[Buffer, Buffer]]:
-    return [
-        (old, new)
-        for old in step.inputs
-        for new in step.outputs
-        if (old.shape, old.layout) == (new.shape, new.layout)
-    ]
+def _is_repeated(step: Step) -> bool:
+    """XLA repeats cheap arithmetic on one array in each of a few readers."""
+    result = step.outputs[0]
+    is_cheap = step.site is None or step.site.rule.flops <= result.value.size
+    return is_cheap and sum(buffer.shape == result.shape for buffer in set(step.inputs)) < 2
+
+
+def _overwritten(step: Step) -> list[tuple[Buffer, Buffer]]:
+    """The operands that results can replace where they lie, if nothing reads them later."""
+    if step.work in (Work.UPDATE, Work.FUSED):
+        return list(zip(step.inputs[:1], step.outputs))
+    return list(zip(step.inputs[step.carried.start : step.carried.stop], step.outputs))
+
+
+def _scratch(step: Step) -> int:
+    """What a step holds while it runs, beside its operands and results."""
+    if step.bodies:
+        return max(usage(body, range(len(body.outputs)), False).peak for body in step.bodies)
+    joins_pieces = step.hop is None or step.hop.kind == "all_to_all"
+    return max((buffer.nbytes for buffer in step.inputs), default=0) if joins_pieces else 0

@@ -60,6 +60,7 @@ class Step:
     bodies: tuple[Schedule, ...] = ()
     trips: int = 1
     has_effects: bool = False
+    carried: range = range(0)  # the inputs of a loop that its first outputs replace
     # Of a blockwise step: seconds of arrivals and of departures, before its trips, beside each, and after.
     stages: tuple[tuple[float, float], ...] = ()
 

@@ -17,7 +17,7 @@ from jaxshard.control import expected_trips
 from jaxshard.layout import PENDING, Layout
 from jaxshard.problem import Boundary, Decisions
 from jaxshard.program import Op, Program, Value
-from jaxshard.rules.catalog import STRUCTURAL, Catalog
+from jaxshard.rules.catalog import STRUCTURAL, Catalog, carried
 from jaxshard.rules.pins import pinned_layout
 from jaxshard.rules.rule import Work, can_be_pending
 from jaxshard.search.labels import Labels, Link, Place, op_labels, place_labels
@@ -91,7 +91,7 @@ class Graph:
         if place.may_be_pending and not can_be_pending(value):
             place = place._replace(may_be_pending=False)
         self.nodes.append(self._place_labels(value.shape, value.dtype, place))
-        return Slot(len(self.nodes) - 1, 0, place.may_be_pending)
+        return Slot(len(self.nodes) - 1, int(place.stacked is not None), place.may_be_pending)
 
     def _link(
         self, source: Slot | None, target: Slot, value: Value, trips: float, weight: float = _PASSING
@@ -144,40 +144,39 @@ class Graph:
         return [Slot(node, i, pending[i]) for i in range(len(op.inputs), len(pending))]
 
     def _structural(self, op: Op, operands: list[Slot | None], trips: float) -> list[Slot]:
-        inner = trips * expected_trips(op)
-        consts = op.params.get("consts", 0)
-        carries = op.params.get("carries", len(op.inputs) - consts) if op.name in ("scan", "while") else 0
-        entries: list[Slot] = []
-        for i, value in enumerate(op.inputs):
-            place = Place(
-                may_be_pending=op.name != "sharding_constraint"
-                and bool((s := operands[i]) and s.may_be_pending)
-            )
-            if op.name == "sharding_constraint":
-                fixed, open_dims = pinned_layout(op, self.grid)
-                place = Place(fixed=fixed, open_dims=open_dims)
-            elif op.name == "cond" and i == 0:
-                place = Place()
-            elif consts <= i < consts + carries:
-                place = Place(1.0, may_be_pending=True)
-            if op.name == "scan" and i >= consts + carries:
-                entry = self._place(op.regions[0].inputs[i], place._replace(stacked=value.shape[0]))._replace(
-                    number=1
-                )
-            else:
-                entry = self._place(value, place)
-            self._link(operands[i], entry, value, trips, 1.0 if op.regions else _PASSING)
-            entries.append(entry)
-        exits = entries[consts : consts + carries] if op.regions else list(entries)
-        inside = [slot._replace(number=0) for slot in entries[op.name == "cond" :]]
-        found = [self._region(region, inside, inner) for region in op.regions]
-        for region, results in list(zip(op.regions, found))[op.name == "while" :]:
-            for i, value in enumerate(region.outputs):
-                if i == len(exits):
-                    place = Place(1.0, may_be_pending=True, stacked=op.params.get("length"))
-                    exits.append(self._place(value, place)._replace(number=int(op.name == "scan")))
-                self._link(results[i], exits[i]._replace(number=0), value, inner)
+        """Each operand rests in a place of its own while the operation runs."""
+        entries = []
+        for i, (value, operand) in enumerate(zip(op.inputs, operands)):
+            entries.append(self._entry(op, i, is_owed=operand is not None and operand.may_be_pending))
+            self._link(operand, entries[-1], value, trips, 1.0 if op.regions else _PASSING)
+        exits = self._regions(op, entries, trips * expected_trips(op)) if op.regions else entries
         self._op_slots[op] = [*entries, *exits]
+        return exits
+
+    def _entry(self, op: Op, i: int, is_owed: bool) -> Slot:
+        value = op.inputs[i]
+        if op.name == "sharding_constraint":
+            fixed, open_dims = pinned_layout(op, self.grid)
+            return self._place(value, Place(fixed=fixed, open_dims=open_dims))
+        if op.name == "cond" and i == 0:  # all devices must take the same branch
+            return self._place(value, Place())
+        if i in carried(op):
+            return self._place(value, Place(1.0, may_be_pending=True))
+        is_stacked = op.name == "scan" and i >= carried(op).stop
+        place = Place(may_be_pending=is_owed, stacked=value.shape[0] if is_stacked else None)
+        return self._place(op.regions[0].inputs[i] if is_stacked else value, place)
+
+    def _regions(self, op: Op, entries: list[Slot], trips: float) -> list[Slot]:
+        inside = lambda slot: slot._replace(number=0)  # of a stacked value, one row
+        exits = [entries[i] for i in carried(op)]
+        for region in op.regions:
+            results = self._region(region, list(map(inside, entries[op.name == "cond" :])), trips)
+            if op.name == "while" and region is op.regions[0]:
+                continue  # the test's answer stays as it is made
+            further = Place(1.0, may_be_pending=True, stacked=op.params.get("length"))
+            exits += [self._place(value, further) for value in region.outputs[len(exits) :]]
+            for result, slot, value in zip(results, exits, region.outputs):
+                self._link(result, inside(slot), value, trips)
         return exits
 
 

@@ -14,6 +14,7 @@ from jaxshard.simplify.loops import independent_trips
 from jaxshard.simplify.precision import widen_half_sums
 from jaxshard.simplify.rewriting import in_regions, rewrite, where_named
 from jaxshard.simplify.sparse import RowUpdate, update_by_rows
+from jaxshard.simplify.stencils import slice_of_padding
 
 # Rewrites that pay on some meshes only. The pipeline keeps each if the search then finds a faster plan.
 ALTERNATIVES: dict[str, Callable[[Program], Program]] = {
@@ -35,6 +36,7 @@ def _local_rewrites(builder: Builder, op: Op) -> Sequence[Value] | None:
         static_position,
         counting_index,
         spliced_slices,
+        slice_of_padding,
         widen_half_sums,
     ):
         if (results := replacement(builder, op)) is not None:
