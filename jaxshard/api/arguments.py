@@ -33,7 +33,7 @@ class Tree(NamedTuple):
 
     @staticmethod
     def of(tree: Any) -> tuple[list[Any], Tree]:
-        leaves, treedef = jax.tree.flatten(tree)
+        leaves, treedef = jax.tree_util.tree_flatten(tree)
         if all(map(_is_array_type, set(map(type, leaves)))):
             return leaves, Tree(treedef, ())
         others = tuple([(i, leaf) for i, leaf in enumerate(leaves) if not is_array(leaf)])
@@ -131,12 +131,10 @@ class Binder:
 
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], Structure]:
         positional, keywords, static, names, donated = self._roles(len(args), *kwargs)
-        given: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
-        dynamic = [given[key] for key in positional]
-        if keywords:
-            dynamic.append({key: given[key] for key in keywords})
-        arrays, tree = Tree.of(tuple(dynamic))
-        statics = tuple([(place, type(given[key]), given[key]) for place, key in static])
+        given = (*args, *kwargs.values())
+        dynamic = tuple(map(given.__getitem__, positional))
+        arrays, tree = Tree.of((*dynamic, {name: given[i] for name, i in keywords}) if keywords else dynamic)
+        statics = tuple([(place, type(given[i]), given[i]) for place, i in static]) if static else ()
         structure = Structure(tree, bool(keywords), statics, names, donated)
         if statics or tree.others:
             self._refuse_unhashable(structure)
@@ -144,13 +142,13 @@ class Binder:
 
     def _sort_out(self, count: int, *keywords: str) -> tuple[Any, ...]:
         """Which of `count` positions and `keywords` play which part. A call's values do not matter."""
-        bound = self.signature.bind(*range(count), **{key: key for key in keywords})
+        bound = self.signature.bind(*range(count), **{name: i for i, name in enumerate(keywords, count)})
         places: list[tuple[Any, Any]] = [*enumerate(bound.args), *sorted(bound.kwargs.items())]
         is_among = lambda chosen, at: at in chosen or (isinstance(at, int) and at - len(bound.args) in chosen)
         dynamic = [(place, key) for place, key in places if not is_among(self.static, place)]
         return (
             [key for place, key in dynamic if isinstance(place, int)],
-            [key for place, key in dynamic if isinstance(place, str)],
+            [(place, key) for place, key in dynamic if isinstance(place, str)],
             [(place, key) for place, key in places if is_among(self.static, place)],
             tuple(self._name(place) for place, _ in dynamic if isinstance(place, int)),
             frozenset(

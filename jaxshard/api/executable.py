@@ -16,9 +16,11 @@ from jax.sharding import Mesh
 from jaxshard.api import meshes, searching
 from jaxshard.api.planned import Planned
 from jaxshard.emit import emit
-from jaxshard.schedule.donation import carrying_stacks, written_in_place
+from jaxshard.schedule.donation import carrying_stacks, is_updated_in_part, written_in_place
 
 _REPLANS = 4
+# Without this, JAX 0.10's CPU compiler copies a whole array that is read beside its update.
+_READS_BEFORE_WRITES = {"xla_cpu_copy_insertion_use_region_analysis": True}
 
 
 class Executable:
@@ -131,9 +133,12 @@ def _jit(planned: Planned, assemble: Callable[[Sequence[Any]], Any] | None, **op
         return pack(run(*jax.tree.leaves((args, kwargs))))
 
     jitted.__name__ = run.__name__
-    # A donated argument that is never read still has a buffer to give.
-    keep_unused = bool(_in_place(planned))
-    return jax.jit(jitted, out_shardings=pack(planned.out_shardings), keep_unused=keep_unused, **options)
+    if donated := _in_place(planned).values():
+        options["keep_unused"] = True  # a donated argument that is never read still has a buffer to give
+        is_on_cpu = isinstance(planned.mesh, Mesh) and planned.mesh.devices.flat[0].platform == "cpu"
+        if is_on_cpu and is_updated_in_part(planned.compilation.schedule, donated):
+            options["compiler_options"] = _READS_BEFORE_WRITES
+    return jax.jit(jitted, out_shardings=pack(planned.out_shardings), **options)
 
 
 def _places(planned: Planned) -> list[int] | None:

@@ -12,6 +12,7 @@ from jax import lax
 
 from jaxshard.control import Region, run_scan, run_while
 from jaxshard.problem import Boundary
+from jaxshard.rules.rule import Work
 from jaxshard.schedule.steps import Buffer, Schedule, Step
 
 
@@ -23,6 +24,22 @@ def written_in_place(schedule: Schedule, boundary: Boundary) -> dict[int, int]:
         if argument in boundary.donated
         and schedule.inputs[argument].layout == schedule.outputs[result].layout
     }
+
+
+def is_updated_in_part(schedule: Schedule, arguments: Iterable[int]) -> bool:
+    """Whether a scatter or a slice update writes into one of `arguments`, here or in a loop or branch."""
+    owned = {schedule.inputs[i] for i in arguments}
+    for step in schedule.steps:
+        if step.work is Work.UPDATE and step.inputs[0] in owned:
+            return True
+        inside = [i for i, buffer in enumerate(step.inputs[step.name == "cond" :]) if buffer in owned]
+        if (
+            inside
+            and step.name in ("scan", "while", "cond")
+            and any(is_updated_in_part(b, inside) for b in step.bodies)
+        ):
+            return True
+    return False
 
 
 def carrying_stacks(schedule: Schedule, arguments: Iterable[int]) -> Schedule:

@@ -161,7 +161,7 @@ def test_methods_and_leaves_that_are_not_arrays():
 @pytest.mark.parametrize("count", [1, 6])
 def test_one_device_and_six(count):
     plan = split_like_one_device(jax.grad(lambda w, x: layer(x, w).sum()), W, X, mesh=mesh_of(count))
-    assert bool(plan.collectives) == (count > 1) or plan.out_shardings.shard_shape(W.shape) == (8, 4)
+    assert np.prod(plan.out_shardings.shard_shape(W.shape)) == W.size // count
 
 
 def test_callbacks_fire_once():

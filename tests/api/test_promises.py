@@ -127,13 +127,14 @@ shape = lambda *sizes: jax.ShapeDtypeStruct(sizes, "bfloat16")
 mesh = jax.sharding.AbstractMesh((16, 4), ("data", "model"))
 args = {"up": shape(4096, 16384), "down": shape(16384, 4096)}, shape(65536, 4096)
 jaxshard.parallelize(step, mesh=mesh, hardware="h100").plan(*args).save(sys.argv[1])
-jax.config.update("jax_num_cpu_devices", 3)  # raises once a backend has started
+jax.config.update("jax_num_cpu_devices", int(sys.argv[2]))  # raises once a backend has started
+assert len(jaxshard.parallelize(lambda: jax.numpy.arange(12))().devices()) == int(sys.argv[2])
 """
 
 
 def test_plans_are_the_same_in_every_process_and_need_no_backend(tmp_path):
-    for seed in "12":
-        command = [sys.executable, "-c", PLANNING, tmp_path / seed]
+    for seed in "16":
+        command = [sys.executable, "-c", PLANNING, tmp_path / seed, seed]
         subprocess.run(command, check=True, env={**os.environ, "PYTHONHASHSEED": seed})
-    assert (tmp_path / "1").read_text() == (tmp_path / "2").read_text()
+    assert (tmp_path / "1").read_text() == (tmp_path / "6").read_text()
     assert jaxshard.Plan.load(tmp_path / "1").collectives

@@ -138,7 +138,7 @@ def made_elsewhere():
 def test_a_saved_plan_replays_with_no_search(tmp_path, searches):
     made_elsewhere().save(tmp_path / "plan.json")
     searches.clear()
-    step = jaxshard.parallelize(sgd, plan=tmp_path / "plan.json", in_shardings=None)
+    step = jaxshard.parallelize(sgd, plan=tmp_path / "plan.json")
     assert_same(step(step(PARAMS, X), X), sgd(sgd(PARAMS, X), X))
     assert not searches
     again = step.plan(PARAMS, X)
