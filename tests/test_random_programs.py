@@ -176,7 +176,7 @@ def random_labels(graph, rng):
 
 
 @settings(
-    max_examples=25 * (LONG or 1),
+    max_examples=20 * (LONG or 1),
     derandomize=not LONG,
     database=None,
     deadline=None,

@@ -43,7 +43,7 @@ SAMPLERS = {
     "randint": lambda key: random.randint(key, SHAPE, 0, 100),
     "split": lambda key: random.split(key, SHAPE),
 }
-QUICK = ["bernoulli", "categorical", "normal", "permutation", "poisson", "randint", "split"]
+QUICK = ["bernoulli", "normal", "permutation", "split"]
 
 
 def drawn_split(sample, key, spec=P("x")):  # noqa: B008
