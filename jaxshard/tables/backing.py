@@ -21,9 +21,9 @@ VERSION = 1
 _WAY_OUT = "Go back to a checkpoint with jaxshard.restore, or start afresh with table.clear()"
 
 
-def open_store(location: str | list[str] | None, host_cache: int) -> stores.Store:
+def open_store(location: str | list[str] | None, rows: int | None, host_cache: int) -> stores.Store:
     if location is None:
-        return MemoryStore()
+        return MemoryStore(rows)
     if isinstance(location, str):
         return CachedStore(stores.backend("lmdb").LmdbStore(location, jax.process_index()), host_cache)
     return stores.backend("valkey").ValkeyStore(location, jax.process_index())

@@ -55,44 +55,52 @@ class Cache:
 
     def take(self, slots: np.ndarray, is_mine: np.ndarray) -> Callable[[], np.ndarray]:
         """Starts to copy these slots. The function that it gives waits for this worker's records."""
+        take = _mover(_take, self.sharding, ())
         with jax.set_mesh(None):
-            moves = [
-                (part, places, _take(self.sharding, self.arrays, local))
-                for part, places, local in self._moves(slots)
-            ]
-        width = sum(array.nbytes // self.height for array in self.arrays)
+            moves = [(runs, take(self.arrays, self._passed(at))) for runs, at in self._moves(slots)]
+        fields = [Field(array.shape[1:], array.dtype, 0) for array in self.arrays]
 
         @functools.cache
         def wait() -> np.ndarray:
-            records = np.empty((len(slots), width), np.uint8)
-            for part, places, arrays in moves:
-                records[part] = layout.pack([_on_host(array)[places] for array in arrays])
+            records = np.empty((len(slots), layout.width(fields)), np.uint8)
+            for runs, arrays in moves:
+                for view, array in zip(layout.unpack(records, fields), map(_on_host, arrays)):
+                    for part, places in runs:
+                        view[part] = array[places]
             return records if is_mine.all() else records[is_mine]
 
         return wait
 
     def put(self, slots: np.ndarray, rows: Sequence[np.ndarray]) -> None:
         """Only the rows of this worker's slots matter."""
-        for part, places, local in self._moves(slots):
-            padded = [np.zeros((len(local), *array.shape[1:]), array.dtype) for array in rows]
+        put = _mover(_put, self.sharding, 0)
+        for runs, at in self._moves(slots):
+            padded = [np.empty((len(at), *array.shape[1:]), array.dtype) for array in rows]
             for target, array in zip(padded, rows):
-                target[places] = array[part]
+                for part, places in runs:
+                    target[places] = array[part]
             with jax.set_mesh(None):
-                self.arrays = _put(self.sharding, self.arrays, local, list(map(self.placed, padded)))
+                self.arrays = put(self.arrays, self._passed(at), list(map(self._passed, padded)))
 
-    def _moves(self, slots: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, jax.Array]]:
-        """Which slots go in each move, their places in it, and each device's own list of them."""
+    def _passed(self, array: np.ndarray) -> Any:
+        """`jit` splits a NumPy array faster than `device_put` does, but only within one process."""
+        return array if self.sharding.is_fully_addressable else self.placed(array)
+
+    def _moves(self, slots: np.ndarray) -> Iterator[tuple[list[tuple[Any, slice]], np.ndarray]]:
+        """For each move, which slots each shard has in it and where; and the shards' own numbers for them."""
         (block,) = self.sharding.shard_shape((self.height,))
         shards = self.height // block
-        size = min(block, max(_ROWS_A_MOVE // shards, 256))
-        homes, order = slots // block, np.argsort(slots)
-        ranks = np.empty_like(slots)
-        ranks[order] = np.arange(len(slots)) - np.searchsorted(homes[order], homes[order])
-        for first in range(0, ranks.max(initial=-1) + 1, size):
-            part = np.flatnonzero((ranks >= first) & (ranks < first + size))
-            places, local = homes[part] * size + ranks[part] - first, np.full(shards * size, block, np.int32)
-            local[places] = slots[part] % block
-            yield part, places, self.placed(local)
+        size, homes = min(block, max(_ROWS_A_MOVE // shards, 256)), slots // block
+        parts = np.split(
+            np.argsort(homes, kind="stable"), np.cumsum(np.bincount(homes, minlength=shards))[:-1]
+        )
+        for first in range(0, max(map(len, parts)), size):
+            runs, at = [], np.full(shards * size, block, np.int32)
+            for shard, part in enumerate(part[first : first + size] for part in parts):
+                places = slice(shard * size, shard * size + len(part))
+                at[places] = slots[part] % block
+                runs.append((part if shards > 1 else slice(first, first + size), places))
+            yield runs, at
 
     def placed(self, array: Any) -> jax.Array:
         return placing.moved([array], [self.sharding])[0]
@@ -112,16 +120,19 @@ def _on_shards(sharding: NamedSharding, fn: Callable[..., Any], *operands: Any) 
     return jax.shard_map(fn, mesh=sharding.mesh, in_specs=sharding.spec, out_specs=sharding.spec)(*operands)
 
 
+@functools.cache
+def _mover(fn: Callable[..., Any], sharding: NamedSharding, donated: Any) -> Callable[..., list[jax.Array]]:
+    on_shards = functools.partial(_on_shards, sharding, fn)
+    return jax.jit(on_shards, in_shardings=sharding, out_shardings=sharding, donate_argnums=donated)
+
+
 # Taking and putting in one program would make XLA copy the whole cache.
-@functools.partial(jax.jit, static_argnums=0)
-def _take(sharding: NamedSharding, arrays: list[jax.Array], slots: jax.Array) -> list[jax.Array]:
-    return _on_shards(sharding, lambda xs, at: [x.at[at].get(mode="clip") for x in xs], arrays, slots)
+def _take(arrays: list[jax.Array], slots: jax.Array) -> list[jax.Array]:
+    return [array.at[slots].get(mode="clip") for array in arrays]
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def _put(sharding: NamedSharding, arrays: list[jax.Array], slots: jax.Array, rows: Any) -> list[jax.Array]:
-    put = lambda xs, at, new: [x.at[at].set(y, mode="drop") for x, y in zip(xs, new)]
-    return _on_shards(sharding, put, arrays, slots, rows)
+def _put(arrays: list[jax.Array], slots: jax.Array, rows: list[jax.Array]) -> list[jax.Array]:
+    return [array.at[slots].set(new, mode="drop") for array, new in zip(arrays, rows)]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from jaxshard.tables.index import ABSENT, Index, spread
+from jaxshard.tables.index import ABSENT, index_for, spread
 
 _EMPTY = -1.0
 _TURNOVERS_TO_HALVE = 8  # counts fade, so that rows that were once popular do leave
@@ -13,12 +13,14 @@ _TURNOVERS_TO_HALVE = 8  # counts fade, so that rows that were once popular do l
 class Directory:
     """Evicts the least frequently used. Owner `o` has the `capacity` slots from `o * stride` on."""
 
-    def __init__(self, capacity: int, owners: int = 1, stride: int | None = None) -> None:
+    def __init__(
+        self, capacity: int, owners: int = 1, stride: int | None = None, rows: int | None = None
+    ) -> None:
         self.capacity, self.owners, self.stride = capacity, owners, stride or capacity
         self.ids = np.zeros(owners * self.stride, np.int64)
         self.is_dirty = np.zeros(len(self.ids), bool)
         self._uses = np.full(len(self.ids), _EMPTY, np.float32)
-        self._index, self._arrivals = Index(), 0
+        self._index, self._arrivals = index_for(rows), 0
 
     def find(self, ids: np.ndarray) -> np.ndarray:
         return self._index.get(ids)

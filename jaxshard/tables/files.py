@@ -59,11 +59,16 @@ def _checksum(path: Path) -> int:
     return checksum
 
 
+def _digest(manifest: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
+
+
 def publish(root: Path, manifest: Mapping[str, Any]) -> None:
     """The one step that replaces the old checkpoint by the new."""
     draft = root / manifest["data"] / MANIFEST
     with open(draft, "w", encoding="utf-8") as file:
-        json.dump({"format": FORMAT, "version": VERSION, **manifest}, file, indent=1)
+        whole = {"format": FORMAT, "version": VERSION, **manifest}
+        json.dump({**whole, "crc32": _digest(whole)}, file, indent=1)
         file.flush()
         os.fsync(file.fileno())
     sync(draft.parent)
@@ -85,7 +90,8 @@ def read_manifest(root: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((root / MANIFEST).read_text(encoding="utf-8"))
         is_ours, is_newer = manifest["format"] == FORMAT, manifest["version"] > VERSION
-        is_ours = is_ours and (is_newer or _DATA_FOLDER.fullmatch(manifest["data"]))
+        if is_ours and not is_newer:
+            is_ours = manifest.pop("crc32") == _digest(manifest) and _DATA_FOLDER.fullmatch(manifest["data"])
     except (ValueError, KeyError, TypeError):
         is_ours = False
     if not is_ours:

@@ -196,6 +196,7 @@ class Handle:
 
     def _write_back(self, slots: np.ndarray) -> None:
         if len(slots):
+            slots = slots[np.argsort(self.directory.ids[slots])]  # stores find sorted ids faster
             ids = self.directory.ids[slots]
             is_mine = workers.is_mine(ids)
             self.backing.owe(ids[is_mine], self.cache.take(slots, is_mine))
@@ -204,7 +205,7 @@ class Handle:
     def _empty_cache(self, mesh: Any) -> None:
         count = jax.process_count()
         self.cache, self.issued = Cache(self.cache_height, self.backing.fields, mesh), siblings.Issued()
-        self.directory = Directory(self.capacity, count, self.cache_height // count)
+        self.directory = Directory(self.capacity, count, self.cache_height // count, self.rows)
         self._staged: tuple[np.ndarray, np.ndarray] | None = None
 
     def _admit_stored_rows(self, seen: np.ndarray | None = None) -> None:

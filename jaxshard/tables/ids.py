@@ -90,7 +90,7 @@ def exact_values(ops: Sequence[Op], wide: Collection[Value], early: Collection[V
     return exact
 
 
-def check_range(ids: np.ndarray, rows: int, place: str) -> None:
+def check_range(ids: np.ndarray, rows: int, place: object) -> None:
     """Negative ids have had `rows` added."""
     if ids.size and not 0 <= ids.min() <= ids.max() < rows:
         wrong = int(ids.max()) if ids.max() >= rows else int(ids.min()) - rows
@@ -116,16 +116,17 @@ class HostSlice:
         indices = list(indices)
         self._ops, self.involved = needed_for(ops, [*indices, *others])
         producers = {value: op for op in self._ops for value in op.outputs}
-        # JAX counts negative ids from the end, but in a hash table they are ids like any other.
-        self._wraps = {
+        with_constant = lambda name, constant: {
             op
             for op in self._ops
-            if op.name == "add"
-            and is_integral(op.outputs[0])
-            and fill_of(op.inputs[1], producers) == HASH_HEIGHT
+            if op.name == name and is_integral(op.outputs[0]) and fill_of(op.inputs[1], producers) == constant
         }
-        moves = [op for op in self._ops if op.name in _MOVES or op in self._wraps]
+        # On the way to a lookup, JAX counts negative ids from the end, and caps unsigned ones to fit them
+        # into int32. In a hash table both are ids like any other.
+        wraps, caps = with_constant("add", HASH_HEIGHT), with_constant("min", 2**31 - 1)
+        moves = [op for op in self._ops if op.name in _MOVES or op in wraps or op in caps]
         self._index_casts = set(needed_for(moves, indices)[0])
+        self._skipped = wraps | {op for op in caps & self._index_casts if op.outputs[0].dtype.kind == "u"}
 
     def run(self, arguments: Mapping[Value, Any]) -> Callable[[Value], np.ndarray]:
         known = dict(arguments)
@@ -136,7 +137,7 @@ class HostSlice:
         return lambda value: np.asarray(read(value))
 
     def _apply(self, op: Op, operands: list[Any]) -> Sequence[Any]:
-        if op in self._wraps:
+        if op in self._skipped:
             return operands[:1]
         wide = {
             v.dtype: x.dtype for v, x in zip(op.inputs, operands) if is_integral(v) and x.dtype != v.dtype

@@ -6,6 +6,7 @@ import numpy as np
 
 ABSENT = -1
 _RECENT_SHARE = 8
+_MOST_DIRECT_ROWS = 1 << 24
 
 
 def locate(keys: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -23,7 +24,39 @@ def spread(ids: np.ndarray, parts: int, salt: int = 0) -> np.ndarray:
     return (mixed >> np.uint64(32)).astype(np.int64) % parts
 
 
-class Index:
+def distinct(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """As `np.unique` with the inverse. Where an id and its position fit one word, a plain sort is faster."""
+    bits = len(ids).bit_length()
+    if not len(ids) or ids.min() < 0 or int(ids.max()).bit_length() + bits > 63:
+        return np.unique(ids, return_inverse=True)
+    words = np.sort(ids << bits | np.arange(len(ids)))
+    ordered, inverse = words >> bits, np.empty(len(ids), np.int32)
+    is_first = np.concatenate([[True], ordered[1:] != ordered[:-1]])
+    inverse[words & ((1 << bits) - 1)] = np.cumsum(is_first, dtype=np.int32) - 1
+    return ordered[is_first], inverse
+
+
+def index_for(rows: int | None) -> DirectIndex | SortedIndex:
+    return DirectIndex(rows) if rows is not None and rows <= _MOST_DIRECT_ROWS else SortedIndex()
+
+
+class DirectIndex:
+    """An entry for every id below `rows`."""
+
+    def __init__(self, rows: int) -> None:
+        self._numbers = np.full(rows, ABSENT, np.int32)
+
+    def get(self, ids: np.ndarray) -> np.ndarray:
+        return self._numbers.take(ids).astype(np.int64)
+
+    def set(self, ids: np.ndarray, numbers: np.ndarray | int) -> None:
+        self._numbers[ids] = numbers
+
+    def ids(self) -> np.ndarray:
+        return np.flatnonzero(self._numbers != ABSENT)
+
+
+class SortedIndex:
     """Two sorted levels. New ids go into the short one, so that adding a few does not move them all."""
 
     def __init__(self) -> None:

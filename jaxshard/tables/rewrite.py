@@ -18,6 +18,7 @@ from jaxshard.program import Op, Program, Value
 from jaxshard.simplify.sparse.rowwise import is_rowwise, on_rows
 from jaxshard.tables import ids as host
 from jaxshard.tables.handle import HASH_HEIGHT, Handle
+from jaxshard.tables.index import distinct
 from jaxshard.tables.uses import Access, Uses, access_of, tall_operands
 
 
@@ -119,9 +120,8 @@ class Rewrite:
         return dataclasses.replace(short, inputs=tuple(inputs))
 
     def extra_structs(self) -> list[Any]:
-        return [
-            value.struct for value in self.program({}).inputs[::-1][: len(self._accesses) + len(self._given)]
-        ][::-1]
+        inputs = self.program({}).inputs
+        return [value.struct for value in inputs[len(inputs) - len(self._accesses) - len(self._given) :]]
 
     def lookups(self, sources: Sequence[Any]) -> Lookups:
         """From the host's copies of the arguments that `sources` lists."""
@@ -130,9 +130,7 @@ class Rewrite:
         for handle in self.counts:
             keys = [key for key in self._accesses if key[0] is handle]
             lists = [self._ids(*key, read(key[1].indices)) for key in keys]
-            ids[handle], inverse = np.unique(
-                np.concatenate([np.empty(0, np.int64), *lists]), return_inverse=True
-            )
+            ids[handle], inverse = distinct(np.concatenate([np.empty(0, np.int64), *lists]))
             for key, part in zip(keys, np.split(inverse, np.cumsum(list(map(len, lists))))):
                 positions[key] = _with_rows(key[1], read(key[1].indices), part)
         given = [host.narrowed(read(value), value, user).copy() for value, user in self._given.items()]
@@ -144,8 +142,7 @@ class Rewrite:
         if handle.rows is not None:
             if access.clips:
                 return ids.clip(0, handle.rows - 1)
-            if ids.size and not 0 <= ids.min() <= ids.max() < handle.rows:
-                host.check_range(ids, handle.rows, str(self._accesses[handle, access].source))
+            host.check_range(ids, handle.rows, self._accesses[handle, access].source)
         return ids
 
     def _refuse_late_ids(self) -> None:

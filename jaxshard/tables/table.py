@@ -87,7 +87,7 @@ class Table:
             writers.supersede(old)
         with contextlib.ExitStack() as undo:
             with workers.together():
-                opened = undo.enter_context(contextlib.closing(open_store(location, limit)))
+                opened = undo.enter_context(contextlib.closing(open_store(location, rows, limit)))
             backing = Backing(opened, rows, first_rows)
             backing.read_header(allow_dirty)
             self._handle = Handle(backing, cache_rows, lazy, sightings)

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxshard.tables.index import ABSENT, Index
+from jaxshard.tables.index import ABSENT, index_for
 from jaxshard.tables.stores import SCAN_IDS
 
 
 class MemoryStore:
     name = "host memory"
 
-    def __init__(self) -> None:
+    def __init__(self, rows: int | None) -> None:
+        self._rows = rows
         self._empty()
 
     def get(self, ids: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
@@ -31,7 +32,8 @@ class MemoryStore:
             places[is_new], self._free, self._used = free[:count], free[count:], self._used + fresh
             self._index.set(ids[is_new], places[is_new])
         self._reserve(self._used, records.shape[1])
-        self._records[places, : records.shape[1]], self._lengths[places] = records, records.shape[1]
+        _as_items(self._records[:, : records.shape[1]])[places] = _as_items(records)
+        self._lengths[places] = records.shape[1]
 
     def delete(self, ids: np.ndarray) -> None:
         places = self._index.get(ids)
@@ -57,7 +59,7 @@ class MemoryStore:
     def _empty(self) -> None:
         # Place 0 stays empty, and stands for every id that has no record.
         self._records, self._lengths, self._used = np.zeros((1, 0), np.uint8), np.zeros(1, np.int32), 1
-        self._index, self._free = Index(), np.empty(0, np.int64)
+        self._index, self._free = index_for(self._rows), np.empty(0, np.int64)
 
     def _reserve(self, count: int, width: int) -> None:
         height, old_width = self._records.shape
@@ -66,3 +68,8 @@ class MemoryStore:
             records = np.zeros((height if count <= height else 2 * count, max(width, old_width)), np.uint8)
             records[: self._used, :old_width] = self._records[: self._used]
             self._records, self._lengths = records, np.pad(self._lengths, (0, len(records) - height))
+
+
+def _as_items(records: np.ndarray) -> np.ndarray:
+    """NumPy moves one long item faster than a row of bytes."""
+    return records.view(f"V{records.shape[1]}")[:, 0]

@@ -1,0 +1,108 @@
+import json
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from support import mesh_of
+from table_support import (
+    ALL,
+    ARRAY,
+    DIM,
+    ROWS,
+    assert_trained_alike,
+    batches,
+    dense_result,
+    parallel,
+    state_of,
+    train,
+)
+
+import jaxshard
+from jaxshard import ShardingError, Table
+
+
+def test_a_checkpoint_moves_between_caches_and_stores(store_of, tmp_path):
+    path, state = tmp_path / "saved", state_of(Table.from_array(ARRAY, 24))
+    for first, kind, cache_rows in [(0, "lmdb", 61), (4, "valkey", 24), (8, "memory", ROWS)]:
+        jaxshard.save(path, train(parallel(), state, batches()[first : first + 4]))
+        state = jaxshard.restore(path, like=state_of(Table(DIM, ROWS, cache_rows, store_of(kind), seed=5)))
+    assert_trained_alike(state, dense_result())
+    assert len(list(path.iterdir())) == 2
+
+
+def test_restoring_drops_newer_rows(tmp_path):
+    step = parallel()
+    state = train(step, state_of(Table(DIM, cache_rows=24, store=tmp_path / "store")), batches(2))
+    jaxshard.save(tmp_path / "saved", state)
+    want = state[0]["items"].read(ALL)
+    newer = train(step, state, batches())
+    state = jaxshard.restore(tmp_path / "saved", like=newer)
+    np.testing.assert_array_equal(state[0]["items"].read(ALL), want)
+    with pytest.raises(ShardingError, match="restore"):
+        newer[0]["items"].read(ALL)
+
+
+def test_dense_leaves_keep_their_types_and_take_the_layout_of_like(tmp_path):
+    split = NamedSharding(mesh_of(8), P("x"))
+    state = {
+        "half": jnp.asarray(ARRAY, jnp.bfloat16),
+        "key": jax.random.split(jax.random.key(3), 8),
+        "step": 7,
+        "wide": np.array([2**40]),
+        "../empty": jnp.zeros((0, 2)),
+        "name": "left as in like",
+    }
+    jaxshard.save(tmp_path / "new" / "saved", state)
+    like = {**state, "step": 0, "half": jax.ShapeDtypeStruct(ARRAY.shape, jnp.bfloat16, sharding=split)}
+    restored = jaxshard.restore(tmp_path / "new" / "saved", like)
+    assert restored["half"].sharding == split and restored["step"] == 7
+    for name, leaf in state.items():
+        assert type(restored[name]) is type(leaf) and np.all(restored[name] == leaf)
+
+
+def test_a_checkpoint_that_is_damaged_or_does_not_fit_changes_nothing(tmp_path):
+    like = state_of(Table.from_array(ARRAY, 24))
+
+    def refused(message, like=like):
+        with pytest.raises(ShardingError, match=message):
+            jaxshard.restore(tmp_path, like=like)
+
+    refused("no checkpoint")
+    (tmp_path / "notes.txt").write_text("mine")
+    jaxshard.save(tmp_path, train(parallel(), state_of(Table(DIM, ROWS, 24, seed=1)), batches(2)))
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+    refused("another seed")
+    refused("another shape", state_of(Table(DIM, ROWS + 1, 24)))
+    refused("sum_of_squares", state_of(Table(DIM, ROWS, 24), optax.sgd(0.1)))
+    refused("a Table in only one", state_of(ARRAY))
+    jaxshard.save(tmp_path, state_of(Table.from_array(2 * ARRAY, 24)))
+    refused(r"\['w'\] is float32\[4\]", ({**like[0], "w": np.zeros(5, np.float32)}, like[1]))
+    for file in tmp_path.glob("data-*/*"):
+        sound = file.read_bytes()
+        file.write_bytes(sound[:-1] + bytes([sound[-1] ^ 1]))
+        refused("damaged")
+        file.unlink()
+        refused("Could not read")
+        file.write_bytes(sound)
+    manifest = tmp_path / "jaxshard-checkpoint.json"
+    sound = json.loads(manifest.read_text())
+    for text, message in [
+        (json.dumps({**sound, "version": 99}), "Upgrade"),
+        (json.dumps({**sound, "tables": []}), "damaged"),
+        ("{", "damaged"),
+    ]:
+        manifest.write_text(text)
+        refused(message)
+    np.testing.assert_array_equal(like[0]["items"].read(ALL), ARRAY)
+
+
+def test_a_checkpoint_of_format_1_still_opens():
+    like = {"items": Table(2, cache_rows=8), "w": np.zeros(2, np.float32)}
+    state = jaxshard.restore(Path(__file__).parent / "format-1", like=like)
+    np.testing.assert_array_equal(state["items"].read([-1, 2**40]), [[1, 2], [3, 4]])
+    np.testing.assert_array_equal(state["w"], [5, 6])
