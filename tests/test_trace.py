@@ -1,5 +1,7 @@
 """What JAX hides in a jaxpr, and what loops and branches need once they are split."""
 
+import functools
+
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -132,21 +134,20 @@ def test_a_float16_sum_does_not_overflow_in_its_parts():
     assert kinds(step.plan(x)) & {"psum", "psum_scatter"}
 
 
-def test_remat_still_saves_its_memory():
+def test_remat_saves_as_much_memory_as_on_one_device():
+    """The CPU compiler of JAX 0.10 saves none even there, so the barriers are counted too."""
+
+    @jax.checkpoint
     def layer(x, w):
         for _ in range(4):
             x = jnp.sin(x @ w)
         return x
 
-    def temporary_bytes(wrap):
-        def loss(weights, x):
-            for w in weights:
-                x = wrap(layer)(x, w)
-            return x.sum()
-
-        struct = lambda *shape: jax.ShapeDtypeStruct(shape, np.float32)
-        step = jaxshard.parallelize(jax.grad(loss), mesh=mesh_of(4), in_shardings=(P(), P("x")))
-        compiled = step.lower([struct(32, 32)] * 8, struct(8192, 32)).compile()
-        return compiled.memory_analysis().temp_size_in_bytes
-
-    assert temporary_bytes(jax.checkpoint) < 0.5 * temporary_bytes(lambda fn: fn)
+    gradient = jax.grad(lambda weights, x: functools.reduce(layer, weights, x).sum())
+    struct = lambda *shape: jax.ShapeDtypeStruct(shape, np.float32)
+    step = jaxshard.parallelize(gradient, mesh=mesh_of(4), in_shardings=(P(), P("x")))
+    split = step.lower([struct(32, 32)] * 8, struct(8192, 32))
+    alone = jax.jit(gradient).lower([struct(32, 32)] * 8, struct(8192 // 4, 32))
+    held = lambda lowered: lowered.compile().memory_analysis().temp_size_in_bytes
+    assert held(split) <= 1.1 * held(alone)
+    assert split.as_text().count("optimization_barrier") >= 8
