@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxshard.collectives.extremes import exact_pmax
@@ -31,6 +32,12 @@ _NEARBY = 48  # operations: how long a frugal schedule holds a copy in another l
 
 def build(program: Program, decisions: Decisions, catalog: Catalog) -> Schedule:
     return _Scheduler(decisions, catalog).region(program, decisions.inputs, decisions.outputs, "the result")
+
+
+def _after(shard: Any, earlier: Any) -> list[Any]:
+    """`shard`, once `earlier` is there. The CPU compiler drops a barrier before it orders operations."""
+    first = earlier[(0,) * earlier.ndim].real
+    return [jnp.where((first > 1) & (first < 0), jnp.zeros_like(shard), shard)]
 
 
 def barrier(*shards: Any) -> Sequence[Any]:
@@ -56,7 +63,7 @@ class _Scheduler:
         self.steps: list[Step] = []
         self.copies: dict[Value, dict[Layout, Buffer]] = {}
         self.last_read: dict[Value, int] = {}
-        self.dropped: set[Value] = set()
+        self.products: list[Buffer] = []
         self.origins: dict[Value, Op] = {}
         self.clock = 0
 
@@ -89,12 +96,12 @@ class _Scheduler:
     def _operation(self, op: Op) -> None:
         layouts = self.decisions.ops[op]
         purpose = "a pin" if op.name == "sharding_constraint" else op.name
-        inputs = tuple(
-            [self._read(v, layout, op.source, purpose, op) for v, layout in zip(op.inputs, layouts)]
-        )
+        inputs = tuple([self._read(v, layout, op.source, purpose) for v, layout in zip(op.inputs, layouts)])
         outputs = self._define(op.outputs, layouts[len(inputs) :])
         for value in op.outputs:
-            self.origins[value] = op
+            self.origins[value], self.last_read[value] = op, self.clock
+        if op.name in ("dot_general", "conv_general_dilated") and op.outputs[0].size:
+            self.products.append(outputs[0])
         if op.name in STRUCTURAL:
             step = self._structural(op, inputs, outputs)
         else:
@@ -126,33 +133,27 @@ class _Scheduler:
         step.transfers, step.reason = transfers, reason
         step.seconds += sum(self.machine.transfer_seconds(axes, count) for _, axes, count in transfers)
 
-    def _read(
-        self, value: Value, layout: Layout, source: Source, purpose: str, reader: Op | None = None
-    ) -> Buffer:
+    def _read(self, value: Value, layout: Layout, source: Source, purpose: str) -> Buffer:
         copies, kept = self._copies(value), self.decisions.kept.get(value)
         if kept is not None:
             if kept not in copies:
                 self._reshard(value, kept, source, purpose)
             if self.decisions.is_frugal:
-                self._forget_stale(value, kept, layout, reader)
+                self._hold_back(value, kept, layout)
         return self.copies[value].get(layout) or self._reshard(value, layout, source, purpose)
 
-    def _forget_stale(self, value: Value, kept: Layout, wanted: Layout, reader: Op | None) -> None:
-        copies, idle = self.copies[value], self.clock - self.last_read.get(value, self.clock)
-        self.last_read[value] = self.clock
-        if idle <= _NEARBY or len(copies) == 1:
+    def _hold_back(self, value: Value, kept: Layout, wanted: Layout) -> None:
+        """Forgets the copies of a value that has lain idle, and keeps XLA from gathering it long before use."""
+        idle, self.last_read[value] = self.clock - self.last_read.get(value, -_NEARBY), self.clock
+        if idle < _NEARBY:
             return
-        held = copies[kept]
+        held = self.copies[value][kept]
         self.copies[value] = {kept: held}
-        others = [v for v in (reader.inputs if reader else ()) if v is not value and v in self.origins]
-        if wanted != kept and wanted in copies and others:
-            # Tied to the reader's newest operand, XLA can neither merge the two gathers nor hoist this one.
-            anchor = next(iter(self.copies[others[-1]].values()))
-            outputs = (*self._define([value], [kept]), Buffer(anchor.value, anchor.layout, anchor.shape))
-            self.copies[anchor.value][anchor.layout] = outputs[1]
-            self.steps.append(
-                Step("optimization_barrier", barrier, (held, anchor), outputs, Source(), Work.VIEW)
-            )
+        is_gathered = len(wanted.split_axes) < len(kept.split_axes)
+        if is_gathered and len(self.products) > 1 and isinstance(value.dtype, np.dtype):
+            # The gather can still run beside the latest product.
+            inputs, outputs = (held, self.products[-2]), self._define([value], [kept])
+            self.steps.append(Step("wait", _after, inputs, outputs, Source(), Work.FUSED))
 
     def _reshard(self, value: Value, target: Layout, source: Source, purpose: str) -> Buffer:
         copies, itemsize = self.copies[value], value.dtype.itemsize
