@@ -48,7 +48,7 @@ def load(plan_type: type, path: AnyPath) -> Any:
             f"{path} cannot be read: {error.strerror}. Give the path of a saved plan."
         ) from error
     try:
-        document = json.loads(content)
+        document = json.loads(content, parse_float=_number)
     except (ValueError, RecursionError) as error:
         if FORMAT.encode() in content:
             raise _damaged(path, f"it is not whole JSON ({error})") from error
@@ -58,7 +58,7 @@ def load(plan_type: type, path: AnyPath) -> Any:
     if document["format"] != FORMAT:
         raise _foreign(path, f"its format is {document['format']!r:.60}")
     version = document.get("version")
-    if type(version) not in (int, float) or version < 1:
+    if type(version) is not int or version < 1:
         raise _damaged(path, f"its version is {version!r:.60}")
     if version > VERSION:
         raise ShardingError(
@@ -105,13 +105,19 @@ def _plan(plan_type: type, fields: dict[str, Any]) -> Any:
     return dataclasses.replace(_typed(plan_type, fields), mesh=mesh, **shardings)
 
 
+def _number(text: str) -> float:
+    """A formatter may have written 8 as 8.0."""
+    number = float(text)
+    return int(number) if number.is_integer() and abs(number) < 2**53 else number
+
+
 def _typed(hint: Any, data: Any) -> Any:
     """JSON as the records and tuples that `hint` names. A field added since the file keeps its default."""
     if dataclasses.is_dataclass(hint) and isinstance(hint, type):
         return hint(**{name: _typed(_hints(hint)[name], value) for name, value in data.items()})
     if typing.get_origin(hint) is tuple:
         return tuple(_typed(typing.get_args(hint)[0], item) for item in data)
-    return data
+    return float(data) if hint is float else data
 
 
 _hints = functools.cache(typing.get_type_hints)

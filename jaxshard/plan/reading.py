@@ -175,5 +175,5 @@ class Reading:
         if waiting > plan.seconds / 2:
             yield (
                 f"Starting collectives takes {format_seconds(min(waiting, plan.seconds))}, most of the time. "
-                "Try a larger batch, or fewer devices."
+                "Try larger arrays, or fewer devices."
             )

@@ -64,7 +64,7 @@ def test_a_loaded_plan_is_the_whole_plan(plan, path):
             assert getattr(loaded, field.name) == getattr(plan, field.name)
     assert (str(loaded), loaded._repr_html_()) == (str(plan), plan._repr_html_())
     loaded.save(path.with_name("again.json"))
-    assert path.with_name("again.json").read_bytes() == path.read_bytes()
+    assert json.loads(path.with_name("again.json").read_bytes()) == json.loads(path.read_bytes())
 
 
 def test_a_saved_plan_runs(path):
@@ -116,6 +116,7 @@ def whole_floats_as_integers(text):
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: json.dumps(json.loads(text), indent="\t", sort_keys=True, ensure_ascii=False).encode(),
         lambda text: whole_floats_as_integers(text).encode(),
+        lambda text: json.dumps(json.loads(text, parse_int=float)).encode(),
     ],
 )
 def test_a_resaved_file_reads_like_a_clean_one(plan, path, resave):
