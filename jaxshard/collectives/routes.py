@@ -76,7 +76,8 @@ def hop_seconds(hop: Hop, shape: Shape, itemsize: int, machine: Machine) -> floa
 
 
 LOCAL_SHARE = 0.25  # of a copy's time, for a local step that XLA fuses into its neighbours
-COPIES = {"all_to_all": 2}  # the blocks are cut out before the exchange and joined after it
+# Copies of the result: an exchange cuts its blocks out and joins them, and a gather writes all of them.
+COPIES = {"all_to_all": 2, "all_gather": 0.5}
 
 
 def _hops(layout: Layout, target: Layout, grid: Grid) -> Iterator[Hop]:

@@ -56,7 +56,8 @@ def blockwise(region: Region, is_read_outside: Callable[[Buffer], bool]) -> Step
     collectives = region.arrivals + region.departures
     copied += sum(COPIES.get(step.name, 0) * step.outputs[0].nbytes for step in collectives)
     transfers, stages = _transfers(region)
-    beside = [0.0, *[sum(step.seconds for step in body.steps if not step.transfers)] * groups, 0.0]
+    hiding = sum(step.seconds for step in body.steps if not step.transfers) if machine.overlaps else 0.0
+    beside = [0.0, *[hiding] * groups, 0.0]
     waiting = sum(max(sum(stage) - work_seconds, 0) for stage, work_seconds in zip(stages, beside))
     return Step(
         "blockwise",

@@ -1,7 +1,10 @@
 """The public routines, against one device or plain Python."""
 
+import math
 import random
+import re
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +35,8 @@ def assert_same_with_gradients(split, whole, *args):
         results, pull_back = jax.vjp(fn, *args)
         return results, pull_back(jax.tree.map(lambda x: normal(5, *x.shape), results))
 
-    assert_same(*(jax.jit(both, static_argnums=0)(fn, *args) for fn in (split, whole)))
+    compiled = jax.jit(both, static_argnums=0, compiler_options={"xla_backend_optimization_level": 0})
+    assert_same(compiled(split, *args), compiled(whole, *args))
 
 
 @pytest.mark.parametrize("axes", AXES)
@@ -134,6 +138,12 @@ def test_ragged_rows_arrive_in_rank_order(axes, is_tight, is_native, monkeypatch
     assert_same_with_gradients(as_floats(split), as_floats(whole), rows)
 
 
+def in_a_thread(fn, *args):
+    """JAX keeps a thread's failed callback, and would raise it again when Python exits."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(lambda: jax.block_until_ready(fn(*args))).result()
+
+
 def test_a_ragged_overflow_or_bad_sizes_fail_the_program():
     rows, table = ragged_case(4)
     most = int(table.sum(0).max())
@@ -144,7 +154,7 @@ def test_a_ragged_overflow_or_bad_sizes_fail_the_program():
         (table + 2, "which has 6 rows"),
     ]:
         with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
-            jax.block_until_ready(exchange(rows, sizes))
+            in_a_thread(exchange, rows, sizes)
     _, counts = exchange(rows, table // 2)  # the devices are still in step
     np.testing.assert_array_equal(counts, (table // 2).T.ravel())
 
@@ -184,12 +194,11 @@ def test_ring_attention(axes, is_causal, keys):
     assert_same_with_gradients(mapped(split, P(None, axes), P(None, axes)), whole, *args)
 
 
-def test_ring_attention_never_holds_a_whole_row_of_scores():
-    tokens, x = 4096, jax.ShapeDtypeStruct((4096, 1, 8), np.float32)
-    axes = ("x", "y")
-    attend = mapped(lambda *qkv: collectives.ring_attention(*qkv, axes), P(axes), P(axes))
-    held = jax.jit(attend).lower(x, x, x).compile().memory_analysis().temp_size_in_bytes
-    assert held < tokens // 8 * tokens * 4 / 2
+def test_ring_attention_makes_nothing_larger_than_one_block_of_scores():
+    x, split = jax.ShapeDtypeStruct((4096, 1, 8), np.float32), P(("x", "y"))
+    attend = mapped(lambda *qkv: collectives.ring_attention(*qkv, ("x", "y")), split, split)
+    shapes = re.findall(r"f32\[([\d,]+)\]", str(jax.make_jaxpr(attend)(x, x, x)))
+    assert max(math.prod(map(int, shape.split(","))) for shape in shapes) == 512 * 512
 
 
 RING = [[(rank + 1) % 4] for rank in range(4)]

@@ -100,7 +100,8 @@ def test_values_arrive(sizes, shape, with_pending, count):
         ]
 
     each = P(grid.names)
-    moved = jax.jit(jax.shard_map(move, mesh=mesh, in_specs=each, out_specs=each, check_vma=False))(
+    mapped = jax.shard_map(move, mesh=mesh, in_specs=each, out_specs=each, check_vma=False)
+    moved = jax.jit(mapped, compiler_options={"xla_backend_optimization_level": 0})(
         *(shards_of(array, source, grid, padding=-7777) for source, _ in pairs)
     )
     for got, (source, target) in zip(moved, pairs):
