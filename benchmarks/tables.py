@@ -93,9 +93,7 @@ def speed(options):
     }
     if importlib.util.find_spec("torch"):
         runs["PyTorch sparse Embedding"] = lambda _: losses_in_torch(array, batches)
-    print(
-        f"{rows:,} rows of {DIM}, {options.batch} x {FIELDS} ids a step (up to {distinct:,} distinct), Adagrad"
-    )
+    print(f"{rows:,} rows of {DIM}, {options.batch} x {FIELDS} ids a step ({distinct:,} distinct), Adagrad")
     print(f"{'':28}{'ms a step':>10}{'CPU ms':>8}{'speed-up':>10}{'hit rate':>10}{'last loss':>11}")
     baseline = None
     for name, start in runs.items():

@@ -34,8 +34,9 @@ def analyse(
                 updated.setdefault(i, position)
         elif position in wrapped and result.shape[:1] == (wrapped[position].height,):
             raise ShardingError(
-                f"{result_paths[position].removesuffix('.cache')} has the form of a Table but updates none: it "
-                "is a gradient or a fresh state. Apply gradients within the step, and call optimizer.init outside it."
+                f"{result_paths[position].removesuffix('.cache')} has the form of a Table but updates "
+                "none: it is a gradient or a fresh state. Apply gradients within the step, and call "
+                "optimizer.init outside it."
             )
     for position, i in successors.items():
         if i in updated and program.outputs[position] is not program.outputs[updated[i]]:

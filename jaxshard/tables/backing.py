@@ -49,12 +49,16 @@ class Backing:
             "steps": self.steps,
         }
 
+    def blank(self) -> dict[str, Any]:
+        """The description of this table before any training."""
+        return {"fields": [self.fields[0].to_json()], "steps": 0, "first_row": self.first_rows.sample}
+
     def check(self, description: dict[str, Any], place: str) -> None:
         row, own = Field.from_json(description["fields"][0]), self.fields[0]
         if (row, description["rows"]) != (own, self.rows):
             raise ShardingError(
                 f"{place} holds a table of another shape: rows={description['rows']} of {row}, where this one "
-                f"has rows={self.rows} of {own}. Make the Table with that shape, or name another place."
+                f"has rows={self.rows} of {own}. Give the Table that shape, or name another place."
             )
         if not self.first_rows.made(description["first_row"]):
             raise ShardingError(

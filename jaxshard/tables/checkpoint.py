@@ -158,8 +158,8 @@ def _matched(
     way_out = "Give `like` the form of the state that was saved."
     if saved != paths:
         raise ShardingError(
-            f"{root} does not fit `like`: only the checkpoint has {sorted(set(saved) - set(paths))}, and only "
-            f"`like` has {sorted(set(paths) - set(saved))}. {way_out}"
+            f"{root} does not fit `like`: only the checkpoint has {sorted(set(saved) - set(paths))}, and "
+            f"only `like` has {sorted(set(paths) - set(saved))}. {way_out}"
         )
     for i, leaf in enumerate(manifest["leaves"]):
         if (i in handles) != ("table" in leaf):
@@ -177,8 +177,8 @@ def _matched(
             leaf, wanted["shape"] = table["fields"][leaf["field"]], wanted["shape"][1:]
         if (leaf["shape"], leaf["dtype"]) != (wanted["shape"], wanted["dtype"]):
             raise ShardingError(
-                f"{paths[i]} is {leaf['dtype']}{leaf['shape']} in {root}, but {wanted['dtype']}{wanted['shape']} "
-                f"in `like`. {way_out}"
+                f"{paths[i]} is {leaf['dtype']}{leaf['shape']} in {root}, but "
+                f"{wanted['dtype']}{wanted['shape']} in `like`. {way_out}"
             )
     return tables
 
@@ -192,5 +192,5 @@ def _read_leaf(folder: Path, leaf: Mapping[str, Any], like: Any) -> Any:
     is_placed = like.sharding is not None and getattr(like, "committed", True)
     placed = placing.copied(array, like.sharding) if is_placed else jnp.array(array)  # type: ignore[arg-type]
     if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
-        return jax.random.wrap_key_data(placed, dtype=like.dtype)
+        return jax.random.wrap_key_data(placed, dtype=like.dtype)  # type: ignore[arg-type]
     return placed

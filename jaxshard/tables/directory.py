@@ -31,7 +31,7 @@ class Directory:
         uses[pinned] = np.inf
         for owner in range(self.owners):
             first, is_owned = owner * self.stride, owners == owner
-            if count := np.count_nonzero(is_owned):
+            if count := int(np.count_nonzero(is_owned)):
                 slots[is_owned] = first + _smallest(uses[first : first + self.capacity], count)
         return slots
 

@@ -39,6 +39,7 @@ class Handle:
         # Its height is how a lookup tells the table from the cache.
         self.cache_height += devices * (self.cache_height == self.height)
         self.statistics, self.is_closed = Statistics(), False
+        self._staged: tuple[np.ndarray, np.ndarray] | None = None
         self._empty_cache(default_mesh())
         self._unclaimed = list(range(1, len(backing.fields)))  # optimizer state found in the store
         self._admit_stored_rows()
@@ -73,8 +74,8 @@ class Handle:
             if stored != fields:
                 raise ShardingError(
                     f"The store {self.backing.store.name} holds optimizer state of another shape: "
-                    f"{', '.join(map(str, stored))}, where this one is {', '.join(map(str, fields))}. Use the "
-                    "same optimizer, or save the parameters alone and restore them."
+                    f"{', '.join(map(str, stored))}, where this one is {', '.join(map(str, fields))}. "
+                    "Use the same optimizer, or save the parameters alone and restore them."
                 )
             return self._unclaimed
         self.cache.arrays += [placing.copied(array, self.cache.sharding) for array in arrays]
@@ -115,8 +116,8 @@ class Handle:
         count = jax.process_count()
         if (most := np.bincount(spread(ids, count), minlength=1).max()) > self.capacity:
             raise ShardingError(
-                f"This batch looks up {len(ids)} distinct ids in {path}, whose cache has {self.capacity * count} "
-                f"rows. It needs cache_rows={most * count} or more, or a smaller batch."
+                f"This batch looks up {len(ids)} distinct ids in {path}, whose cache has "
+                f"{self.capacity * count} rows. It needs cache_rows={most * count} or more, or a smaller batch."
             )
 
     def load(self, ids: np.ndarray) -> np.ndarray:
@@ -135,7 +136,9 @@ class Handle:
         slots[is_missing] = room = directory.room_for(missing, slots[~is_missing])
         with self._changing():
             self._write_back(room[directory.is_dirty[room]])
-            self.cache.put(room, layout.unpack(records, self.backing.fields))
+            directory.release(room)
+        self.cache.put(room, layout.unpack(records, self.backing.fields))
+        with self._changing():
             directory.assign(missing, room)
         self.statistics.hits += len(ids) - len(missing)
         self.statistics.rows_loaded += len(missing)
@@ -206,7 +209,7 @@ class Handle:
         count = jax.process_count()
         self.cache, self.issued = Cache(self.cache_height, self.backing.fields, mesh), siblings.Issued()
         self.directory = Directory(self.capacity, count, self.cache_height // count, self.rows)
-        self._staged: tuple[np.ndarray, np.ndarray] | None = None
+        self._staged = None
 
     def _admit_stored_rows(self, seen: np.ndarray | None = None) -> None:
         if self.sightings is not None:

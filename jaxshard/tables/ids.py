@@ -29,7 +29,7 @@ def _ufunc(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 # The common operations on integers go through NumPy, where they do not queue behind a running step.
-_UFUNCS = {
+_UFUNCS: dict[str, Any] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "max": np.maximum, "min": np.minimum},
     **{"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater},
     **{"ge": np.greater_equal, "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor},

@@ -13,11 +13,12 @@ END = object()
 
 class Lookahead:
     def __init__(self, batches: Iterable[Any]) -> None:
-        self._batches, self._error = iter(batches), None  # type: ignore[var-annotated]
+        self._batches = iter(batches)
+        self._error: Exception | None = None
         self._current, self._next = END, self._pull()
 
     def advance(self) -> Any:
-        """The next batch, or `END`. An error of the iterator comes where it would have without looking ahead."""
+        """The next batch, or `END`. The iterator's error comes where it would without looking ahead."""
         if self._next is END and self._error is not None:
             raise self._error
         self._current, self._next = self._next, END if self._next is END else self._pull()

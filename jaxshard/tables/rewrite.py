@@ -107,7 +107,7 @@ class Rewrite:
                 )
 
     def program(self, sizes: Mapping[Handle, int]) -> Program:
-        """Takes the arguments that are not tables, the working sets of those `used`, then `Lookups.extras`."""
+        """Takes the plain arguments, the working sets of the `used` tables, then `Lookups.extras`."""
         tables = self._uses.tables
         shortener = _Shortener(self._uses, {handle: sizes.get(handle, 1) for handle in tables.values()})
         short = shortener.run(self._program, self._outputs, self._exact)

@@ -22,6 +22,7 @@ from jaxshard.errors import ShardingError
 from jaxshard.plan import Plan
 from jaxshard.tables import records
 from jaxshard.tables.analysis import table_paths
+from jaxshard.tables.cache import row_sharding
 from jaxshard.tables.handle import Handle
 from jaxshard.tables.index import ABSENT
 from jaxshard.tables.rewrite import Lookups, Rewrite
@@ -49,7 +50,8 @@ class Runner:
         lookups = self._lookups(arrays)
         for handle in trained:
             handle.check_room(lookups.ids[handle], self._paths[self._leaves[handle][0]])
-        sizes, slots, missing = self._sizes_for(lookups), {}, {}
+        sizes, slots = self._sizes_for(lookups), {}
+        missing: dict[int, np.ndarray] = {}
         for handle in self._order:
             handle.cache.move_to(self._with_devices())
             ids = lookups.ids[handle]
@@ -69,19 +71,23 @@ class Runner:
             for i in own:
                 if isinstance(arrays[i], jax.Array):
                     arrays[i].delete()
-            # The results must reach the caller. The rows stay owed, and the next call reports the failure.
-            with contextlib.suppress(ShardingError):
-                handle.backing.settle()
         for position, i in roles.successors.items():
             array = roles.handles[i].issue(fields[i])
             results[position] = array if position in self._wrapped else wrap(roles.handles[i], array)
         return roles.results.fill(results[i] for i in range(len(results)))
 
-    def stage(self, arrays: Sequence[Any]) -> None:
-        """Does the host's work for a call to come, which reports any failure when it tries again."""
-        with contextlib.suppress(ShardingError):
-            for handle, ids in self._lookups(arrays).ids.items():
-                handle.stage(ids)
+    def while_running(self, upcoming: Sequence[Any] | None) -> None:
+        """Writes back what the last call evicted, and does the host's work for the next call, if it is known.
+
+        The last call's results must reach the caller, so a failure is left for the next call to meet again.
+        """
+        for handle in self.roles.trained:
+            with contextlib.suppress(Exception):
+                handle.backing.settle()
+        if upcoming is not None:
+            with contextlib.suppress(Exception):
+                for handle, ids in self._lookups(upcoming).ids.items():
+                    handle.stage(ids)
 
     def plan(self, arrays: Sequence[Any]) -> Plan:
         """For a batch whose ids are all distinct."""
@@ -95,19 +101,23 @@ class Runner:
             if roles.handles[i] not in roles.trained
         }
         plan = self._step(sizes).plan(*roles.arguments(given, slots, missing, self.rewrite.extra_structs()))
-        own = {i: handle.cache.sharding for i, handle in roles.handles.items() if i not in roles.updated}
-        kept = {position: own[i] for position, i in roles.successors.items() if i in own}
-        kept |= {position: None for position in roles.successors if position not in (*kept, *roles.computed)}
+        own = {i: row_sharding(plan.mesh, handle.cache_height) for i, handle in roles.handles.items()}
+        unpassed = {i: own[i] for i in own if i not in roles.updated}
+        kept = {
+            position: own[i] for position, i in roles.successors.items() if position not in roles.computed
+        }
         return dataclasses.replace(
             plan,
-            in_shardings=_completed(roles.structure.tree, plan.in_shardings[:-1], own),
+            in_shardings=_completed(roles.structure.tree, plan.in_shardings[:-1], unpassed),
             out_shardings=_completed(roles.results, plan.out_shardings, kept),
         )
 
     def check(self, arrays: Sequence[Any], tolerance: float | None) -> None:
         """Runs on caches of its own, which hold the rows that the batch looks up."""
         roles, fields, lookups = self.roles, self._fields(arrays), self._lookups(arrays)
-        sizes, slots, missing, caches = self._sizes_for(lookups), {}, {}, {}
+        sizes, slots = self._sizes_for(lookups), {}
+        missing: dict[int, np.ndarray] = {}
+        caches: dict[int, Any] = {}
         for handle, ids in lookups.ids.items():
             rows, own = handle.read(ids), [i for i in self._leaves[handle] if i in roles.used]
             if handle in roles.trained:
@@ -122,7 +132,7 @@ class Runner:
         self._step(sizes).check(*arguments, tolerance=tolerance)
 
     def _fields(self, arrays: Sequence[Any]) -> dict[int, int]:
-        fields = {}
+        fields: dict[int, int] = {}
         for handle, leaves in self._leaves.items():
             found = handle.fields_of({self._paths[i]: arrays[i] for i in leaves})
             fields.update(zip(leaves, found))

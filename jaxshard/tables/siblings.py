@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Collection
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +36,7 @@ class Issued:
         return next((i for ref, i in self._arrays if ref() is array), None)
 
 
-def check_shape(array: jax.Array, height: int, path: str) -> None:
+def check_shape(array: Any, height: int, path: str) -> None:
     if np.shape(array)[:1] != (height,):
         raise ShardingError(
             f"{path} belongs to a Table, but has shape {np.shape(array)} and so no entry for each row. State "
@@ -52,6 +53,11 @@ def recognize(array: jax.Array, cache: Cache, taken: Collection[int], path: str)
         array = cache.placed(array)
         low, high = _range(array)
         if low == high:
+            if 0 not in taken and array.shape == cache.arrays[0].shape and _equal(array, cache.arrays[0]):
+                raise ShardingError(
+                    f"{path} could be a copy of the Table or a new constant, since all cached rows are {low}. "
+                    "Use the Table itself."
+                )
             return Field(array.shape[1:], array.dtype, low.item())
         for i, own in enumerate(cache.arrays):
             if i not in taken and (own.shape, own.dtype) == (array.shape, array.dtype) and _equal(array, own):
@@ -59,9 +65,9 @@ def recognize(array: jax.Array, cache: Cache, taken: Collection[int], path: str)
         if array.shape == cache.arrays[0].shape and _equal(array, cache.arrays[0]):
             return Field(array.shape[1:], array.dtype, COPY)
     raise ShardingError(
-        f"{path} is not the Table's current state, a copy of it, or a constant. It is from before an update or "
-        "a restore, or was computed from the cache, which holds only some rows. Use the latest state, change "
-        "tables only inside parallelize, and keep old versions with jaxshard.save."
+        f"{path} is not the Table's current state, a copy of it, or a constant. It is from before an update "
+        "or a restore, or was computed from the cache, which holds only some rows. Use the latest state, "
+        "change tables only inside parallelize, and keep old versions with jaxshard.save."
     )
 
 

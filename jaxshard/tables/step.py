@@ -31,6 +31,7 @@ class Step(Parallelized):
         self._handles: dict[Hashable, dict[int, Handle]] = {}
         self._runners: dict[Hashable, Runner] = {}
         self._lookaheads: list[Lookahead] = []
+        self._interrupt: KeyboardInterrupt | None = None
 
     def prefetch(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Yields the batches. A call that is given one of them fetches the next one's rows while it runs."""
@@ -44,10 +45,15 @@ class Step(Parallelized):
     def _call(self, arrays: list[Any], structure: Structure, *rest: Any) -> Any:
         if (runner := self._runner(arrays, structure)) is None:
             return super()._call(arrays, structure, *rest)
+        if (interrupt := self._interrupt) is not None:
+            self._interrupt = None
+            raise interrupt
         results = runner(arrays)
-        for lookahead in self._lookaheads:
-            if (upcoming := lookahead.next_call(arrays, runner.rewrite.sources)) is not None:
-                runner.stage(upcoming)
+        try:
+            guesses = (lookahead.next_call(arrays, runner.rewrite.sources) for lookahead in self._lookaheads)
+            runner.while_running(next(filter(None, guesses), None))
+        except KeyboardInterrupt as late:
+            self._interrupt = late  # the old state is consumed, so the caller must get the new one first
         return results
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import numbers
 import operator
 from collections.abc import Callable, Iterator
@@ -15,8 +14,7 @@ import numpy as np
 from jaxshard.api.arguments import Tree
 from jaxshard.api.checking import to_host
 from jaxshard.errors import ShardingError
-from jaxshard.tables import records, siblings, stores, workers, writers
-from jaxshard.tables.backing import Backing, open_store
+from jaxshard.tables import records, siblings, stores, writers
 from jaxshard.tables.handle import HASH_HEIGHT, Handle
 from jaxshard.tables.ids import check_range
 from jaxshard.tables.records import COPY, INIT, Field, FirstRows
@@ -64,6 +62,8 @@ class Table:
         expire_after: int | None = None,
         allow_dirty: bool = False,
     ) -> None:
+        if _is_traced():
+            raise ShardingError("A Table cannot be made under jit or eval_shape. Make it outside.")
         if not jnp.issubdtype(dtype, jnp.floating):
             raise ShardingError(f"dtype is {jnp.dtype(dtype)}. Rows are floats, such as float32 or bfloat16.")
         if not callable(init):
@@ -80,19 +80,9 @@ class Table:
             Sightings(admit_after, expiry) if _whole("admit_after", admit_after) > 1 or expiry else None
         )
         first_rows = FirstRows(init, _whole("seed", seed, least=0), field)
+        make = lambda backing: Handle(backing, cache_rows, lazy, sightings)
         location, limit = stores.parse(store), parse_bytes(host_cache, "host_cache")
-        while (old := writers.holder(location)) is not None:
-            # A mistake in the new table must not cost the old one.
-            Backing(old.backing.store, rows, first_rows).check(old.backing.description(), _name(old))
-            writers.supersede(old)
-        with contextlib.ExitStack() as undo:
-            with workers.together():
-                opened = undo.enter_context(contextlib.closing(open_store(location, rows, limit)))
-            backing = Backing(opened, rows, first_rows)
-            backing.read_header(allow_dirty)
-            self._handle = Handle(backing, cache_rows, lazy, sightings)
-            undo.pop_all()
-        writers.register(location, self._handle)
+        self._handle = writers.open_table(location, rows, first_rows, limit, allow_dirty, make)
         self._array: Any = self._handle.issue(0)
 
     @classmethod
@@ -112,7 +102,7 @@ class Table:
             )
         rows, dim = array.shape
         if (old := writers.holder(stores.parse(store))) is not None:
-            _refuse_rows(old)
+            writers.refuse_rows(old)
         table = cls(dim, rows, cache_rows, store, lazy=lazy, dtype=array.dtype, host_cache=host_cache)
         handle, source = table._handle, to_host(array) if isinstance(array, jax.Array) else array
 
@@ -122,11 +112,11 @@ class Table:
                 yield first + np.arange(len(part)), records.pack([part])
 
         try:
-            _refuse_rows(handle)
+            writers.refuse_rows(handle)
         except ShardingError:
             handle.close("from_array refused this store.")
             raise
-        handle.refill({**_blank(handle), "first_row": None}, chunks())
+        handle.refill({**handle.backing.blank(), "first_row": None}, chunks())
         return wrap(handle, handle.issue(0))
 
     @property
@@ -148,11 +138,10 @@ class Table:
         return self._handle.statistics
 
     def read(self, ids: Any) -> np.ndarray:
-        """The current rows, from whichever tier has them. It inserts nothing. All workers call it together."""
+        """The current rows, from whichever tier has them. It inserts nothing. All workers must call it."""
         handle = self._handle
         handle.check_usable()
-        # Under `jit` even a sum of constants is traced.
-        if any(isinstance(x, jax.core.Tracer) for x in (self._array, ids, jnp.add(0, 0))):
+        if _is_traced(self._array, ids):
             raise ShardingError(_NOT_AN_ARRAY)
         ids = to_host(ids)
         if ids.size and ids.dtype.kind not in "iu":
@@ -174,16 +163,16 @@ class Table:
         """Writes the cached rows to the store, which can then be opened again. Exit and `save` do so too."""
         self._handle.flush_together()
 
-    def close(self) -> None:
-        """Flushes, frees the caches, and lets another writer have the store."""
+    def close(self, discard: bool = False) -> None:
+        """Flushes, frees the caches, and lets another writer have the store. `discard` skips the flush."""
         if not self._handle.is_closed:
-            if not self._handle.backing.problem:
+            if not (discard or self._handle.backing.problem):
                 self.flush()
             self._handle.close("This Table is closed. Open its store with a new one.")
 
     def clear(self) -> None:
         """Deletes every row, here and in the store. Optimizer state must then be made again."""
-        self._handle.refill(_blank(self._handle), ())
+        self._handle.refill(self._handle.backing.blank(), ())
         self._array = self._handle.issue(0)
 
     def __jax_array__(self) -> jax.Array:
@@ -249,28 +238,15 @@ def handles_in(tree: Tree) -> dict[int, Handle]:
     return {i: handle for i, handle in enumerate(found) if handle is not None}
 
 
+def _is_traced(*values: Any) -> bool:
+    """Under `jit` even a sum of constants is."""
+    return any(isinstance(value, jax.core.Tracer) for value in (*values, jnp.add(0, 0)))
+
+
 def _whole(name: str, value: Any, least: int = 1, below: int = 2**63) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) < below:
         raise ShardingError(f"{name} is {value!r}. Give a whole number from {least} to {below - 1}.")
     return int(value)
-
-
-def _name(handle: Handle) -> str:
-    return f"The store {handle.backing.store.name}"
-
-
-def _blank(handle: Handle) -> dict[str, Any]:
-    backing = handle.backing
-    return {"fields": [backing.fields[0].to_json()], "steps": 0, "first_row": backing.first_rows.sample}
-
-
-def _refuse_rows(handle: Handle) -> None:
-    with workers.together():
-        if handle.backing.steps or next(handle.backing.store.scan(), None) is not None:
-            raise ShardingError(
-                f"{_name(handle)} has rows already, which from_array would overwrite. Open it with "
-                f"Table({handle.backing.fields[0].shape[0]}, rows={handle.rows}, store=...), or name an empty one."
-            )
 
 
 def _forwarded(operation: Callable[..., Any], is_reflected: bool) -> Callable[..., Any]:

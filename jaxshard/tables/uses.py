@@ -52,7 +52,7 @@ def tall_operands(op: Op) -> list[Value] | None:
 
 
 def unwrapped(program: Program, heights: frozenset[int]) -> Program:
-    """Without what hides a table or its ids: casts and sums that change nothing, and `jax.checkpoint`'s barriers."""
+    """Without what hides a table or its ids: idle casts and sums, and `jax.checkpoint`'s barriers."""
 
     def replacement(builder: Builder, op: Op) -> Sequence[Value] | None:
         if op.name == "convert_element_type" and op.inputs[0].dtype == op.outputs[0].dtype:
@@ -90,7 +90,7 @@ class Uses:
 
     def reader_of(self, op: Op) -> Handle | None:
         """The table, if `op` gives something small from just its looked-up rows, or their gradients."""
-        if op.name in READS or self.analysis.reduces_by_rows(op):
+        if self._reads_rows(op):
             operand = op.inputs[0]
             if writes := self._loose.get(operand):
                 return next((handle for handle, own in self._claimed.items() if writes <= own), None)
@@ -114,13 +114,16 @@ class Uses:
         if table is None:
             raise ShardingError(
                 f"{op.source}: the step returns {result}, which has all rows of {self.paths[origin]} but "
-                "replaces no argument. Return the rows that you looked up, or keep the table's shape and dtype."
+                "replaces no argument. Return looked-up rows, or keep the table's shape and dtype."
             )
         raise ShardingError(
-            f"{op.source}: {op.name} changes rows of {self.paths[table]} that the step did not look up, as Adam, "
-            "momentum and weight decay do. Use SGD or Adagrad, or make the Table with lazy=True, which "
-            "updates only the rows looked up and so is another algorithm."
+            f"{op.source}: {op.name} changes rows of {self.paths[table]} that the step did not look up, "
+            "as Adam, momentum and weight decay do. Use SGD or Adagrad, or make the Table with lazy=True, "
+            "which updates only the rows looked up and so is another algorithm."
         )
+
+    def _reads_rows(self, op: Op) -> bool:
+        return access_of(op) is not None if op.name in READS else self.analysis.reduces_by_rows(op)
 
     def _root(self, value: Value) -> Value:
         """What `value` equals outside the rows that were looked up."""
@@ -136,9 +139,7 @@ class Uses:
                 self._loose[op.outputs[0]] = own.union(*(self._loose[value] for value in tall))
             return
         origin = self.origin[from_tables[0]]
-        if from_tables == [op.inputs[0]] and (
-            (op.name in READS and access_of(op)) or self.analysis.reduces_by_rows(op)
-        ):
+        if from_tables == [op.inputs[0]] and self._reads_rows(op):
             return
         if tall is None or not set(from_tables) <= set(tall):
             way_out = (

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import warnings
+from collections.abc import Callable
 
 from jaxshard.errors import ShardingError
-from jaxshard.tables import stores
+from jaxshard.tables import stores, workers
+from jaxshard.tables.backing import Backing, open_store
 from jaxshard.tables.handle import Handle
+from jaxshard.tables.records import FirstRows
 
 _OPEN: dict[frozenset[str], Handle] = {}
 _SUPERSEDED = (
@@ -28,29 +32,55 @@ def holder(location: str | list[str] | None) -> Handle | None:
     return next((handle for held, handle in _OPEN.items() if held & places and not handle.is_closed), None)
 
 
-def register(location: str | list[str] | None, handle: Handle) -> None:
+def open_table(
+    location: str | list[str] | None,
+    rows: int | None,
+    first_rows: FirstRows,
+    host_cache: int,
+    allow_dirty: bool,
+    make: Callable[[Backing], Handle],
+) -> Handle:
+    while (old := holder(location)) is not None:
+        # A mistake in the new table must not cost the old one.
+        store = old.backing.store
+        Backing(store, rows, first_rows).check(old.backing.description(), f"The store {store.name}")
+        try:
+            if not old.backing.problem:
+                old.flush()
+        except ShardingError as error:
+            raise ShardingError(
+                f"An earlier Table has rows for this store that it cannot write. {error} To drop them, call "
+                "its close(discard=True)."
+            ) from error
+        old.close(_SUPERSEDED.format(store.name))
+    with contextlib.ExitStack() as undo:
+        with workers.together():
+            store = undo.enter_context(contextlib.closing(open_store(location, rows, host_cache)))
+        backing = Backing(store, rows, first_rows)
+        backing.read_header(allow_dirty)
+        handle = make(backing)
+        undo.pop_all()
     if location is not None:
         _OPEN[_places(location)] = handle
         # Registering anew puts this before the exit handlers of JAX, whose arrays it reads.
-        atexit.unregister(_close_all)
-        atexit.register(_close_all, os.getpid())
+        atexit.unregister(_flush_all)
+        atexit.register(_flush_all, os.getpid())
+    return handle
 
 
-def supersede(handle: Handle) -> None:
-    _close(handle, _SUPERSEDED.format(handle.backing.store.name))
+def refuse_rows(handle: Handle) -> None:
+    with workers.together():
+        if handle.backing.steps or next(handle.backing.store.scan(), None) is not None:
+            raise ShardingError(
+                f"The store {handle.backing.store.name} has rows already, which from_array would overwrite. "
+                "Open it with Table(dim, rows, store=...), or name an empty one."
+            )
 
 
-def _close(handle: Handle, reason: str) -> None:
-    try:
-        if not handle.backing.problem:
-            handle.flush()
-    except (ShardingError, RuntimeError) as error:
-        warnings.warn(f"The store {handle.backing.store.name} is left dirty: {error}", stacklevel=2)
-    handle.close(reason)
-
-
-def _close_all(opener: int) -> None:
-    if os.getpid() == opener:
-        for handle in _OPEN.values():
-            if not handle.is_closed:
-                _close(handle, "The process is ending.")
+def _flush_all(opener: int) -> None:
+    for handle in _OPEN.values():
+        if os.getpid() == opener and not handle.backing.problem:
+            try:
+                handle.flush()
+            except (ShardingError, RuntimeError) as error:
+                warnings.warn(f"The store {handle.backing.store.name} is left dirty: {error}", stacklevel=1)

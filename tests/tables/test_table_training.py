@@ -200,3 +200,16 @@ def test_prefetch_survives_reused_buffers_changed_batches_and_errors():
             batch["ids"][:] = ROWS - 1 - batch["ids"]
             state, _ = step(state, batch)
     assert_trained_alike(state, dense_result())
+
+
+def test_an_interrupt_after_a_step_has_begun_waits_for_the_next_call(monkeypatch):
+    def interrupt(ids):
+        raise KeyboardInterrupt
+
+    step, table = parallel(), Table.from_array(ARRAY, 24)
+    state = state_of(table)
+    monkeypatch.setattr(table._handle, "stage", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        for batch in step.prefetch(batches()):
+            state, _ = step(state, batch)
+    assert_trained_alike(train(step, state, batches()[1:]), dense_result())

@@ -7,12 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxshard.tables.index import ABSENT, index_for
+from jaxshard.tables.index import ABSENT, DirectIndex, SortedIndex, index_for
 from jaxshard.tables.stores import SCAN_IDS
 
 
 class MemoryStore:
     name = "host memory"
+    _index: DirectIndex | SortedIndex
+    _free: np.ndarray  # the places of deleted records
+    _used: int
 
     def __init__(self, rows: int | None) -> None:
         self._rows = rows
@@ -25,7 +28,7 @@ class MemoryStore:
 
     def put(self, ids: np.ndarray, records: np.ndarray) -> None:
         places = self._index.get(ids)
-        if count := np.count_nonzero(is_new := places == ABSENT):
+        if count := int(np.count_nonzero(is_new := places == ABSENT)):
             fresh = max(count - len(self._free), 0)
             self._reserve(self._used + fresh, records.shape[1])
             free = np.concatenate([self._free, self._used + np.arange(fresh)])

@@ -60,7 +60,7 @@ class ValkeyStore:
                     yield ids_of(list(found))
 
     def header(self) -> dict[str, Any] | None:
-        """Servers that disagree, or are not the ones that were written in this order, count as dirty."""
+        """It says so if the servers disagree, or are not those that were written, in this order."""
         found = [
             json.loads(server.read("HGET", server.state, "header") or "null") for server in self._servers
         ]
@@ -111,15 +111,15 @@ class _Server:
         def take(pipe: Any) -> int:
             if (policy := pipe.info("memory")["maxmemory_policy"]).startswith("allkeys"):
                 raise ShardingError(
-                    f"{self.name} may evict keys (maxmemory-policy {policy}), and rows would be lost unnoticed. "
-                    "Start it with --maxmemory-policy noeviction."
+                    f"{self.name} may evict keys (maxmemory-policy {policy}), and rows would be lost "
+                    "unnoticed. Start it with --maxmemory-policy noeviction."
                 )
             writer, writes = pipe.hmget(self.state, "writer", "writes")
             others = {client["name"] for client in pipe.client_list()} - {self._writer}
             if writer is not None and writer.decode() in others:
                 raise ShardingError(
-                    f"Another table is writing {self.name}, and two writers would lose updates. Stop that one, "
-                    "or give this table a name of its own after the # of the URL."
+                    f"Another table is writing {self.name}, and two writers would lose updates. Stop that "
+                    "one, or give this table a name of its own after the # of the URL."
                 )
             pipe.multi()
             pipe.hset(self.state, mapping={"writer": self._writer, "writes": int(writes or 0) + 1})
@@ -160,13 +160,13 @@ class _Server:
         # One more than expected is a write whose answer was lost, and which is being made again.
         if int(writes or 0) < self._writes:
             raise ShardingError(
-                f"{self.name} has older data than this table wrote: {int(writes or 0)} of {self._writes} writes. "
-                "It was restarted or emptied. Go back to a checkpoint with jaxshard.restore."
+                f"{self.name} has older data than this table wrote: {int(writes or 0)} of {self._writes} "
+                "writes. It was restarted or emptied. Go back to a checkpoint with jaxshard.restore."
             )
         if writer != self._writer.encode():
             raise ShardingError(
-                f"Another writer took over {self.name} while this one was cut off. Stop it, then go back to a "
-                "checkpoint with jaxshard.restore."
+                f"Another writer took over {self.name} while this one was cut off. Stop it, then go back to "
+                "a checkpoint with jaxshard.restore."
             )
 
     @contextlib.contextmanager
