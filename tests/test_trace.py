@@ -1,5 +1,6 @@
 """What JAX hides in a jaxpr, and what loops and branches need once they are split."""
 
+import contextlib
 import functools
 
 import equinox as eqx
@@ -124,6 +125,8 @@ def test_equinox_loops_and_errors_run_split():
     by_rows(jax.vmap(grow), X)
     with pytest.raises(Exception, match="too large"):
         by_rows(jax.vmap(grow), X + 200)
+    with contextlib.suppress(jax.errors.JaxRuntimeError):  # JAX keeps the error for the next barrier
+        jax.effects_barrier()
 
 
 def test_a_float16_sum_does_not_overflow_in_its_parts():

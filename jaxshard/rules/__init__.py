@@ -24,4 +24,4 @@ from jaxshard.rules.rule import RULES, Rule, all_whole
 def rule_for(op: Op) -> Rule:
     """The registered rule, else one learnt from `vmap`, else a fallback that keeps everything whole."""
     found = RULES.get(op.name, learned_rule)(op)
-    return found or all_whole(op, is_fallback=True)
+    return found or (effects.unknown_effect(op) if op.has_effects else all_whole(op, is_fallback=True))

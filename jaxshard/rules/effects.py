@@ -36,6 +36,20 @@ def _refuse_order(op: Op, site: Site) -> None:
         )
 
 
+def unknown_effect(op: Op) -> Rule:
+    """On every device it would be repeated. On the first alone, a failure would leave the others waiting."""
+
+    def run(site: Site, *operands: Any) -> Sequence[Any]:
+        if site.grid.names:
+            raise ShardingError(
+                f"{op.source}: {op.name} has a side effect, which each device would repeat. Use "
+                "jax.experimental.io_callback, or give it a jaxshard.rule if repeating it is right."
+            )
+        return site.bind(*operands)
+
+    return all_whole(op, run=run, always_exchanges=True)
+
+
 @builtin("rng_uniform")
 def _on_one_device(op: Op, **_: Any) -> Rule:
     def run(site: Site, *operands: Any) -> Sequence[Any]:
@@ -76,7 +90,7 @@ def _callback(op: Op, **params: Any) -> Rule:
     return all_whole(op, run=run, always_exchanges=True)
 
 
-@builtin("platform_index", "empty2", "inspect_sharding", "unvmap_any", "unvmap_all", "unvmap_max")
+@builtin("platform_index", "empty2", "inspect_sharding", "dce_sink", "unvmap_any", "unvmap_all", "unvmap_max")
 def _small_or_scalar(op: Op, **_: Any) -> Rule:
     """The last three are Equinox's, and reduce one flag or counter for each row."""
     return all_whole(op)

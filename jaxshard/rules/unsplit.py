@@ -31,7 +31,6 @@ _BY_REASON = {
         dot_product_attention_fp8_fwd_wrapper dot_product_attention_fwd dot_product_attention_fwd_wrapper
         scaled_matmul scaled_matmul_wrapper
     """,
-    "it computes nothing": "dce_sink",
 }
 
 WHY_NO_RULE = {name: reason for reason, names in _BY_REASON.items() for name in names.split()}

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import io_callback
+from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import PartitionSpec as P
 from support import FREE_LINKS, mesh_of, normal
 
@@ -32,6 +33,12 @@ def test_a_callback_fires_once(kind):
     negate = lambda x: (seen.append(np.array(x)), -np.asarray(x))[1]
     np.testing.assert_array_equal(run(lambda x: CALLS[kind](negate, 2 * x), X), -2 * X)
     np.testing.assert_array_equal(seen, [2 * X])
+
+
+def test_an_effect_with_no_rule_is_refused():
+    call = buffer_callback(lambda *_: None, jax.ShapeDtypeStruct(X.shape, X.dtype), has_side_effect=True)
+    with pytest.raises(jaxshard.ShardingError, match=r"test_callbacks.py:\d+: buffer_callback has a side"):
+        run(lambda x: call(2 * x), X)
 
 
 def test_a_print_in_a_loop_fires_once_a_trip(capsys):
