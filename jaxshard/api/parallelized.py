@@ -26,16 +26,20 @@ class _Call(NamedTuple):
     """What a call with known kinds of arguments has left to do."""
 
     run: Callable[..., Sequence[Any]]
+    shardings: list[Any]
     to_move: list[int]
-    destinations: list[Any]
+    to_copy: list[int]
     results: Tree
 
     def __call__(self, arrays: list[Any]) -> Any:
         if self.to_move:
-            for i, array in zip(
-                self.to_move, placing.moved([arrays[i] for i in self.to_move], self.destinations)
-            ):
+            moved = placing.moved(
+                [arrays[i] for i in self.to_move], [self.shardings[i] for i in self.to_move]
+            )
+            for i, array in zip(self.to_move, moved):
                 arrays[i] = array
+        for i in self.to_copy:
+            arrays[i] = placing.copied(arrays[i], self.shardings[i])
         return self.results.fill(self.run(*arrays))
 
 
@@ -156,13 +160,16 @@ def _prepared(executable: Executable, arrays: Sequence[Any]) -> _Call:
     run = executable.flat if meshes.context_mesh() in (None, mesh) else on_own_mesh(executable.flat, mesh)
     planned = executable.planned  # the memory check may just have replaced it
     compare_with_others(planned, arrays)
-    to_move = [
-        i for i, wanted in enumerate(planned.in_shardings) if not placing.is_in_place(arrays[i], wanted)
-    ]
-    return _Call(run, to_move, [planned.in_shardings[i] for i in to_move], planned.task.traced.results)
+    shardings, donated = planned.in_shardings, planned.task.donated
+    astray = [i for i, wanted in enumerate(shardings) if not placing.is_in_place(arrays[i], wanted)]
+    # A moved array may share one device's buffer with another argument. Donating that would fail on that
+    # device alone, and leave the others waiting for it.
+    to_copy = {i for i in astray if i in donated and isinstance(arrays[i], jax.Array)}
+    to_move = [i for i in astray if i not in to_copy]
+    return _Call(run, shardings, to_move, sorted(to_copy), planned.task.traced.results)
 
 
-def _outline(leaf: Any) -> Hashable:
+def _outline(leaf: Any) -> Any:
     """All that decides how a call treats one leaf."""
     if isinstance(leaf, jax.core.Tracer):
         return None

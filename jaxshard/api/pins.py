@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -26,6 +26,12 @@ def each_pin(option: str, pins: Any) -> list[Any]:
     for pin in found:
         if not isinstance(pin, PartitionSpec | NamedSharding):
             raise ShardingError(f"{option} holds {pin!r}. A pin is a PartitionSpec, a NamedSharding or None.")
+        spec = getattr(pin, "spec", pin)
+        if spec.unreduced or spec.reduced or "host" in str(getattr(pin, "memory_kind", None)):
+            raise ShardingError(
+                f"{option} holds {pin!r}. A pin only says how an array is split on the devices: drop its "
+                "memory kind, and its reduced or unreduced axes."
+            )
     return found
 
 
@@ -44,7 +50,7 @@ def _spread(option: str, pins: Any, tree: Tree, name_of: Callable[[Any], str]) -
     leaves, prefix = jax.tree.flatten(pins, is_leaf=_is_free)
     stand_in = tree.treedef.unflatten(range(tree.treedef.num_leaves))
     try:
-        subtrees = prefix.flatten_up_to(stand_in)
+        subtrees = cast(Any, prefix).flatten_up_to(stand_in)
     except (ValueError, TypeError) as error:
         raise ShardingError(
             f"{option} does not fit the tree that it pins: {_first_mismatch(pins, stand_in, name_of)}. "
@@ -60,7 +66,7 @@ def _first_mismatch(pins: Any, tree: Any, name_of: Callable[[Any], str], path: t
         jax.tree.flatten_with_path(node, is_leaf=lambda child, node=node: child is not node)  # type: ignore[misc]
         for node in (pins, tree)
     )
-    if found != wanted:
+    if cast(Any, found) != wanted:
         show = lambda treedef: str(treedef).removeprefix("PyTreeDef(")[:-1][:200]
         return f"for {name_of(path)}, of the form {show(wanted)}, it has {show(found)}"
     below = (

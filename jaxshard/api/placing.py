@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
+from jaxshard.api import meshes
+
 
 def is_in_place(array: Any, sharding: NamedSharding) -> bool:
     held: Any = getattr(array, "sharding", None)
@@ -29,7 +31,7 @@ def copied(array: Any, sharding: NamedSharding) -> jax.Array:
     if isinstance(array, np.ndarray):
         return _by_shards(array, sharding)
     (placed,) = moved([array], [sharding])
-    with jax.set_mesh(sharding.mesh):
+    with meshes.outside_other_meshes(sharding.mesh):
         return jnp.copy(placed)
 
 

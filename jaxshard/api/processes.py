@@ -25,7 +25,7 @@ def compare_with_others(planned: Planned, arrays: Sequence[Any]) -> None:
     transfers = [step.transfers for step in compilation.schedule.every_step() if step.transfers]
     plan = repr((dict(planned.mesh.shape), recipe.record(compilation), transfers)).encode()
     on_host = [x if isinstance(x, np.ndarray | np.generic | int | float | complex) else 0 for x in arrays]
-    contents = [plan, *(np.ascontiguousarray(x).reshape(-1).view(np.uint8) for x in on_host)]
+    contents: list[Any] = [plan, *(np.ascontiguousarray(x).reshape(-1).view(np.uint8) for x in on_host)]
     digests = [np.frombuffer(hashlib.sha256(content).digest()[:8], np.uint8) for content in contents]
     devices = sorted(devices, key=lambda device: device.process_index)
     # The number of arguments may differ too, so the plans go first.

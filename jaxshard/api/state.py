@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxshard.api.arguments import Tree
@@ -62,7 +62,7 @@ def _matches(
     yield from zip(free_olds.values(), free_news.values())
 
 
-def _subtrees(tree: Tree, values: Sequence[Value]) -> Mapping[Hashable, list[Subtree]]:
+def _subtrees(tree: Tree, values: Sequence[Value]) -> Mapping[Any, list[Subtree]]:
     """By form, which is structure, shapes and dtypes. A parent comes before its children."""
     numbers: list[Any] = list(range(len(values)))
     for position, _ in tree.others:

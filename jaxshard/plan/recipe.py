@@ -47,7 +47,8 @@ def replay(recipe: dict[str, Any], program: Program, problem: Problem, gap: floa
         raise
     except (LookupError, TypeError, ValueError) as error:
         raise ShardingError(
-            f"The plan's layouts are not ones that this program allows ({error!r}). Drop `plan=` to search again."
+            f"The plan's layouts are not ones that this program allows ({error!r}). "
+            "Drop `plan=` to search again."
         ) from error
     raise ShardingError(
         "The plan was made for another program: the function has changed, or this version of JAX or jaxshard "

@@ -80,6 +80,12 @@ def test_only_donated_arguments_are_consumed():
     assert_same([host, b, on_device], [X] * 3)
 
 
+def test_one_array_may_start_two_donated_leaves_and_be_read_too():
+    step = parallelize(lambda state, x: (state[0] + x, state[1] * 2), in_shardings=P(), donate_argnums=0)
+    x = jnp.array(X)
+    assert_same(step((x, x), x), (X * 2, X * 2))
+
+
 @pytest.mark.parametrize("donated", [(), 0], ids=["kept", "donated"])
 def test_the_second_step_neither_plans_nor_moves_nor_compiles(donated, searches, compiles, monkeypatch):
     step, want = parallelize(train, donate_argnums=donated), (PARAMS, OPTIMIZER.init(PARAMS))
