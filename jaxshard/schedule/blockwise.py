@@ -52,7 +52,7 @@ def blockwise(region: Region, is_read_outside: Callable[[Buffer], bool]) -> Step
         ]
 
     body = _body(region, states, shared, [*kept, *(step.inputs[0] for step in region.departures)])
-    copied = sum(buffer.nbytes * (2 * groups if state < 0 else 2) for buffer, state in kept.items())
+    copied: float = sum(buffer.nbytes * (2 * groups if state < 0 else 2) for buffer, state in kept.items())
     collectives = region.arrivals + region.departures
     copied += sum(COPIES.get(step.name, 0) * step.outputs[0].nbytes for step in collectives)
     transfers, stages = _transfers(region)

@@ -125,7 +125,8 @@ class Overlapper:
             )
             return
         region = after_arrival(steps, hop, _PAIRWISE, self.cutter(groups))
-        if seed not in region.arrivals or not region.departures:
+        has_work = seed in region.arrivals and any(step.site for step in region.cuts)
+        if not has_work or not region.departures:
             if not is_even(seed, hop.joined_dim, region):
                 self.obstacles.append(f"{place} joins a dimension that {devices} devices do not split evenly")
             elif stop := region.obstacle:
@@ -133,8 +134,8 @@ class Overlapper:
                     f"{stop.name} at {stop.source} needs all of dimension {hop.joined_dim} from {place}"
                 )
             else:
-                self.obstacles.append(f"no all_to_all sends back the results of {place}")
-        if seed in region.arrivals:  # with no way back too: the first layer's backward pass has none
+                self.obstacles.append(f"no work and all_to_all back follow {place}")
+        if has_work:  # with no way back too: the first layer's backward pass has none
             self.has_paired |= bool(region.departures)
             yield region
 

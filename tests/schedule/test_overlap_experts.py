@@ -177,10 +177,6 @@ def exchanged(between):
     return lambda x: pin(pin(between(pin(pin(x, None, "x"), "x")), "x"), None, "x")
 
 
-def there_and_back(between, shape, **options):
-    return split_like_one_device(exchanged(between), normal(0, *shape), **options)
-
-
 def test_another_exchange_on_the_same_axis_stays_outside_the_steps():
     moved_again = lambda x: jnp.cos(pin(jnp.sin(pin(x, "x")), None, None, "x"))
     fn = lambda x: exchanged(moved_again)(exchanged(jnp.sin)(x))
@@ -191,7 +187,7 @@ def test_another_exchange_on_the_same_axis_stays_outside_the_steps():
 
 
 def test_experts_that_do_not_divide_are_padded():
-    assert "ppermute" in kinds(there_and_back(jnp.sin, (6, 16), exchange_groups=2))
+    assert "ppermute" in kinds(split_like_one_device(exchanged(jnp.sin), normal(0, 6, 16), exchange_groups=2))
 
 
 def test_a_rule_that_asks_for_its_own_axes_is_left_whole():
@@ -221,8 +217,9 @@ def test_a_rule_that_asks_for_its_own_axes_is_left_whole():
     ],
 )
 def test_forced_groups_that_cannot_apply_say_why(between, shape, groups, message):
+    x, pinned = normal(0, *shape), {"in_shardings": P(), "out_shardings": P(), "hardware": FAST_CHIPS}
     with pytest.raises(jaxshard.ShardingError, match=message):
-        there_and_back(between, shape, exchange_groups=groups)
+        jaxshard.parallelize(exchanged(between), mesh=mesh_of(8), exchange_groups=groups, **pinned).plan(x)
 
 
 def test_forced_groups_with_no_exchange_say_so():
