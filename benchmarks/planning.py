@@ -63,9 +63,7 @@ def wait_for(step: Any, work: Any) -> float:
 
 def main() -> None:
     jax.config.update("jax_num_cpu_devices", DEVICES)
-    print(
-        "| Layers | Operations | Mesh | Limit | JAX's tracing, s | Planning, s | Above the bound | Memory, GB |"
-    )
+    print("| Layers | Operations | Mesh | Limit | Tracing, s | Planning, s | Above the bound | Memory, GB |")
     print("|---|---|---|---|---|---|---|---|")
     plan_for_pod(10, (256,), "1TB")
     for limit in ("1TB", "96GB"):

@@ -64,7 +64,8 @@ def measure(name: str, mesh: Mesh) -> float:
     best, predicted = min(work.recipes, key=ms.__getitem__), 1e3 * split.plan(work.state, work.data).seconds
     gain = ms[best] / ms["jaxshard"]
     print(
-        f"| {name} | {ms['one device']:.0f} | {ms[best]:.0f} ({best}) | {ms['jaxshard']:.1f} | {predicted:.1f} | {gain:.2f} |",
+        f"| {name} | {ms['one device']:.0f} | {ms[best]:.0f} ({best}) "
+        f"| {ms['jaxshard']:.1f} | {predicted:.1f} | {gain:.2f} |",
         flush=True,
     )
     return gain

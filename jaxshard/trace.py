@@ -136,7 +136,9 @@ class _Importer:
 
     def equation(self, eqn: Any, operands: tuple[Value, ...]) -> Sequence[Value]:
         name, params = eqn.primitive.name, eqn.params
-        if name in _IDENTITIES:
+        if name in _IDENTITIES or (
+            name == "convert_element_type" and params["new_dtype"] == operands[0].dtype
+        ):
             return operands
         source = Source(eqn.source_info.traceback, self.caller) if self.own_lines else self.caller
         if name in _CALLS:

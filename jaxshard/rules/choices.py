@@ -52,8 +52,7 @@ class Choices:
     def find(self, layouts: tuple[Layout, ...]) -> int:
         """The choice with these layouts. Raises KeyError if the rule offers none."""
         if layouts not in self._found:
-            wanted = np.array([layout.states(self.grid) for layout in layouts], np.int8)
-            wanted = wanted.reshape(len(layouts), 1, len(self.grid.names))
+            wanted = np.reshape([layout.states(self.grid) for layout in layouts], self.states[:, :1].shape)
             matches = np.flatnonzero((self.states == wanted).all((0, 2))).tolist()
             self._found |= {self.site(choice).layouts: choice for choice in matches}
         return self._found[layouts]

@@ -143,7 +143,7 @@ class _Scheduler:
         return self.copies[value].get(layout) or self._reshard(value, layout, source, purpose)
 
     def _hold_back(self, value: Value, kept: Layout, wanted: Layout) -> None:
-        """Forgets the copies of a value that has lain idle, and keeps XLA from gathering it long before use."""
+        """Forgets an idle value's copies, and keeps XLA from gathering it long before its use."""
         idle, self.last_read[value] = self.clock - self.last_read.get(value, -_NEARBY), self.clock
         if idle < _NEARBY:
             return

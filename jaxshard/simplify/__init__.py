@@ -12,6 +12,7 @@ from jaxshard.simplify.fourier import separate_transform
 from jaxshard.simplify.indexing import counting_index, share_halos, spliced_slices, static_position
 from jaxshard.simplify.loops import independent_trips
 from jaxshard.simplify.precision import widen_half_sums
+from jaxshard.simplify.products import swap_transposed_products
 from jaxshard.simplify.rewriting import in_regions, rewrite, where_named
 from jaxshard.simplify.sparse import RowUpdate, update_by_rows
 from jaxshard.simplify.stencils import slice_of_padding
@@ -27,7 +28,8 @@ ALTERNATIVES: dict[str, Callable[[Program], Program]] = {
 
 def simplify(program: Program) -> tuple[Program, tuple[RowUpdate, ...]]:
     program, row_updates = update_by_rows(program)
-    return share_halos(rewrite(program, _local_rewrites)), row_updates
+    program = share_halos(rewrite(program, _local_rewrites))
+    return in_regions(program, swap_transposed_products), row_updates
 
 
 def _local_rewrites(builder: Builder, op: Op) -> Sequence[Value] | None:

@@ -138,3 +138,15 @@ def test_overlapping_halos_of_a_stencil_travel_once():
     padded = lambda u: jnp.pad(fn(u), ((0, 4), (0, 0)))
     plan = split_like_one_device(padded, normal(0, 512, 512), in_shardings=ROWS, out_shardings=ROWS, **CPU)
     assert plan.wire_bytes == 4 * 512 * 4
+
+
+@pytest.mark.parametrize("order", ["bij", "bji", "ibj"])
+def test_a_transposed_product_keeps_its_values(order):
+    def fn(a, b):
+        product = lax.dot_general(a, b, (((1,), (2,)), ((0,), (0,))), precision=("highest", "default"))
+        return jnp.einsum(f"bij->{order}", product)
+
+    args = normal(0, 2, 3, 4), normal(1, 2, 5, 3)
+    program, _ = simplify(to_program(to_jaxpr(fn, *args)))
+    assert_same(jax.jit(program.__call__)(*args), [jax.jit(fn)(*args)])
+    assert ("transpose" in [op.name for op in program.ops]) == (order == "ibj")
