@@ -57,8 +57,8 @@ class Backing:
         row, own = Field.from_json(description["fields"][0]), self.fields[0]
         if (row, description["rows"]) != (own, self.rows):
             raise ShardingError(
-                f"{place} holds a table of another shape: rows={description['rows']} of {row}, where this one "
-                f"has rows={self.rows} of {own}. Give the Table that shape, or name another place."
+                f"{place} holds a table of another shape: rows={description['rows']} of {row}, where this "
+                f"one has rows={self.rows} of {own}. Give it that shape, or name another place."
             )
         if not self.first_rows.made(description["first_row"]):
             raise ShardingError(

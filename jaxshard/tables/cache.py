@@ -83,8 +83,9 @@ class Cache:
                 self.arrays = put(self.arrays, self._passed(at), list(map(self._passed, padded)))
 
     def _passed(self, array: np.ndarray) -> Any:
-        """`jit` splits a NumPy array faster than `device_put` does, but only within one process."""
-        return array if self.sharding.is_fully_addressable else self.placed(array)
+        """`jit` splits a NumPy array faster than `device_put` does, in one process and on Auto axes."""
+        is_plain = self.sharding.is_fully_addressable and not self.sharding.mesh.explicit_axes
+        return array if is_plain else self.placed(array)
 
     def _moves(self, slots: np.ndarray) -> Iterator[tuple[list[tuple[Any, slice]], np.ndarray]]:
         """For each move, which slots each shard has in it and where; and the shards' own numbers for them."""

@@ -117,7 +117,7 @@ class Handle:
         if (most := np.bincount(spread(ids, count), minlength=1).max()) > self.capacity:
             raise ShardingError(
                 f"This batch looks up {len(ids)} distinct ids in {path}, whose cache has "
-                f"{self.capacity * count} rows. It needs cache_rows={most * count} or more, or a smaller batch."
+                f"{self.capacity * count} rows. It needs cache_rows={most * count} or more, or fewer ids."
             )
 
     def load(self, ids: np.ndarray) -> np.ndarray:

@@ -55,7 +55,7 @@ def recognize(array: jax.Array, cache: Cache, taken: Collection[int], path: str)
         if low == high:
             if 0 not in taken and array.shape == cache.arrays[0].shape and _equal(array, cache.arrays[0]):
                 raise ShardingError(
-                    f"{path} could be a copy of the Table or a new constant, since all cached rows are {low}. "
+                    f"{path} could be a copy of the Table or a new constant, as all cached rows are {low}. "
                     "Use the Table itself."
                 )
             return Field(array.shape[1:], array.dtype, low.item())

@@ -1,7 +1,28 @@
+import jax
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 from table_support import Server
 
 from jaxshard.tables import writers
+
+
+@pytest.fixture(autouse=True)
+def compiled_programs(tmp_path_factory):
+    """Most of these tests compile one step, each for a Table of its own."""
+    settings = {
+        "jax_compilation_cache_dir": str(tmp_path_factory.getbasetemp() / "compiled"),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
+    before = {name: getattr(jax.config, name) for name in settings}
+
+    def use(values):
+        for name, value in values.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+
+    use(settings)
+    yield settings
+    use(before)
 
 
 @pytest.fixture

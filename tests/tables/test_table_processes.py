@@ -29,12 +29,13 @@ HERE = Path(__file__).parent
 
 
 @pytest.fixture
-def trainer():
+def trainer(compiled_programs):
     processes = []
 
     def start(**settings):
         command = [sys.executable, HERE / "trainer.py", json.dumps(settings, default=str)]
         environment = {**os.environ, "PYTHONPATH": str(HERE.parent), "JAX_PLATFORMS": "cpu"}
+        environment |= {name.upper(): str(value) for name, value in compiled_programs.items()}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         processes.append(subprocess.Popen(command, env=environment, **pipes))
         return processes[-1]
@@ -76,17 +77,15 @@ def test_a_second_writer_is_refused_until_the_first_dies(trainer, store_of):
         assert Table(DIM, ROWS, 24, store, allow_dirty=True).read(ALL).shape == ARRAY.shape
 
 
-def test_a_store_is_flushed_at_exit(trainer, tmp_path):
-    trainer(job="hold", stores=[tmp_path]).communicate("", timeout=300)
-    np.testing.assert_allclose(
-        Table(DIM, ROWS, 24, tmp_path).read(ALL), dense_result()[0]["items"], atol=2e-5
-    )
-
-
 def test_a_killed_trainer_resumes_to_the_same_weights(trainer, tmp_path):
     """JAXSHARD_LONG=N kills it N times as often."""
     rng, kills = random.Random(0), 2 * int(os.environ.get("JAXSHARD_LONG", 1))
-    settings = {"job": "resume", "store": tmp_path / "store", "path": tmp_path / "saved", "steps": 12 * kills}
+    settings = {
+        "job": "resume",
+        "store": tmp_path / "store",
+        "path": tmp_path / "saved",
+        "steps": 8 * kills + 1,
+    }
     like = state_of(Table.from_array(ARRAY, 24)), 0
     jaxshard.save(settings["path"], like)
     for kill in range(kills):
@@ -100,4 +99,7 @@ def test_a_killed_trainer_resumes_to_the_same_weights(trainer, tmp_path):
     assert trainer(**settings).wait(300) == 0
     state, done = jaxshard.restore(settings["path"], like=like)
     assert_trained_alike(state, dense_result(count=done))
-    assert done == settings["steps"] and len(list(settings["path"].iterdir())) == 2
+    assert done == 8 * kills and len(list(settings["path"].iterdir())) == 2
+    # The last step is in no checkpoint, so it reached the store only by the flush at exit.
+    want = dense_result(count=done + 1)[0]["items"]
+    np.testing.assert_allclose(Table(DIM, ROWS, 24, settings["store"]).read(ALL), want, atol=2e-5)
