@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from jaxshard.program import Op, Program, Value
-from jaxshard.simplify.rewriting import rewrite
 from jaxshard.simplify.sparse.emit import Emitter
 from jaxshard.simplify.sparse.lookups import as_lookup
 from jaxshard.simplify.sparse.rowwise import is_rowwise
@@ -39,11 +38,7 @@ def update_by_rows(
     """
     if not _has_lookup(program):
         return program, ()
-    results = program.outputs
-    if any(map(_only_changes_weak_type, program.walk())):
-        program = rewrite(program, lambda _, op: op.inputs if _only_changes_weak_type(op) else None)
-    renamed = dict(zip(results, program.outputs))
-    known = {table: renamed[result] for table, result in (successors or {}).items()}
+    known = successors or {}
     heights = frozenset(table.shape[0] for table in lazy | required if table.ndim)
     rewritten, analysis = _rewrite(program, lazy, heights, known)
     found = find_successors(program, analysis, known)
@@ -54,12 +49,6 @@ def update_by_rows(
 
 def _has_lookup(program: Program) -> bool:
     return any(as_lookup(op) or any(map(_has_lookup, op.regions)) for op in program.ops)
-
-
-def _only_changes_weak_type(op: Op) -> bool:
-    if op.name != "convert_element_type":
-        return False
-    return op.inputs[0].dtype == op.outputs[0].dtype and op.inputs[0].ndim > 0
 
 
 def _report(table: Value, result: Value, analysis: Analysis) -> RowUpdate:
