@@ -134,6 +134,8 @@ class Handle:
             records, mine = np.zeros((len(missing), records.shape[1]), np.uint8), records
             records[is_mine] = mine
         slots[is_missing] = room = directory.room_for(missing, slots[~is_missing])
+        if not self.statistics.steps:
+            self.cache.take(room[:1], is_mine[:1])  # compiled now, rather than at the first eviction
         with self._changing():
             self._write_back(room[directory.is_dirty[room]])
             directory.release(room)

@@ -209,8 +209,8 @@ class Table:
         raise ShardingError("A Table cannot be pickled or copied. Use jaxshard.save and jaxshard.restore.")
 
     def __repr__(self) -> str:
-        is_array = isinstance(self._array, jax.Array | jax.ShapeDtypeStruct)
-        return f"Table({self._handle if is_array else self._array!r})"
+        has_rows = getattr(self._array, "shape", ())[:1] == (self._handle.cache_height,)
+        return f"Table({self._handle if has_rows else self._array!r})"
 
 
 _NOT_AN_ARRAY = (

@@ -52,12 +52,10 @@ def tall_operands(op: Op) -> list[Value] | None:
 
 
 def unwrapped(program: Program, heights: frozenset[int]) -> Program:
-    """Without what hides a table or its ids: idle casts and sums, and `jax.checkpoint`'s barriers."""
+    """Without what hides a table or its ids: sums with zeros, and `jax.checkpoint`'s barriers."""
 
     def replacement(builder: Builder, op: Op) -> Sequence[Value] | None:
-        if op.name == "convert_element_type" and op.inputs[0].dtype == op.outputs[0].dtype:
-            return op.inputs
-        if op.name == "add" and not heights.isdisjoint(op.outputs[0].shape[:1]):
+        if op.name in ("add", "sub") and not heights.isdisjoint(op.outputs[0].shape[:1]):
             is_frozen = is_zero(builder.fill_of(op.inputs[1])) and op.inputs[0].shape == op.outputs[0].shape
             return op.inputs[:1] if is_frozen else None
         if op.name != "optimization_barrier":
