@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax.training.train_state import TrainState
 from jax.sharding import PartitionSpec as P
 from support import FREE_LINKS, mesh_of
 from table_support import (
@@ -213,3 +214,30 @@ def test_an_interrupt_after_a_step_has_begun_waits_for_the_next_call(monkeypatch
         for batch in step.prefetch(batches()):
             state, _ = step(state, batch)
     assert_trained_alike(train(step, state, batches()[1:]), dense_result())
+
+
+def test_a_flax_train_state_with_a_hash_table():
+    table = Table(DIM, cache_rows=8)
+    ids, embed = np.array([-5, 2**50, 2**50]), nn.Embed(*table.shape)
+    want = table.read(ids) - [[1], [2], [2]]
+
+    @jaxshard.parallelize(donate_argnames="state")
+    def step(state, *, ids):
+        grads = jax.grad(lambda params: embed.apply({"params": params}, ids).sum())(state.params)
+        return state.apply_gradients(grads=grads), optax.tree.norm(grads)
+
+    state, norm = step(
+        TrainState.create(apply_fn=None, params={"embedding": table}, tx=optax.sgd(1.0)), ids=ids
+    )
+    np.testing.assert_allclose(state.params["embedding"].read(ids), want, atol=1e-6)
+    np.testing.assert_allclose(norm, np.sqrt(5 * DIM), rtol=1e-6)
+
+
+def test_nothing_compiles_after_the_first_step(caplog):
+    step, data = parallel(), batches()
+    with jax.log_compiles():
+        state = train(step, state_of(Table.from_array(ARRAY, 40)), data[:1])
+        assert "Compiling" in caplog.text
+        caplog.clear()
+        state = train(step, state, data[1:])
+    assert "Compiling" not in caplog.text and state[0]["items"].statistics.rows_written > 0
