@@ -16,7 +16,9 @@ from jax.sharding import Mesh
 from jaxshard.api import meshes, searching
 from jaxshard.api.planned import Planned
 from jaxshard.emit import emit
+from jaxshard.schedule import everywhere
 from jaxshard.schedule.donation import carrying_stacks, is_updated_in_part, written_in_place
+from jaxshard.schedule.transposes import unfused_transposes
 
 _REPLANS = 4
 # Without this, JAX 0.10's CPU compiler copies a whole array that is read beside its update.
@@ -86,6 +88,8 @@ def compiled_peak(compiled: Any) -> int:
 
 def _function(planned: Planned) -> Callable[..., list[Any]]:
     schedule = carrying_stacks(planned.compilation.schedule, _in_place(planned).values())
+    if _is_on_cpu(planned):
+        schedule = everywhere(schedule, unfused_transposes)
     mapped, avals = emit(schedule, planned.mesh), planned.task.traced.closed.out_avals
 
     def run(*arrays: Any) -> list[Any]:
@@ -135,8 +139,7 @@ def _jit(planned: Planned, assemble: Callable[[Sequence[Any]], Any] | None, **op
     jitted.__name__ = run.__name__
     if donated := _in_place(planned).values():
         options["keep_unused"] = True  # a donated argument that is never read still has a buffer to give
-        is_on_cpu = isinstance(planned.mesh, Mesh) and planned.mesh.devices.flat[0].platform == "cpu"
-        if is_on_cpu and is_updated_in_part(planned.compilation.schedule, donated):
+        if _is_on_cpu(planned) and is_updated_in_part(planned.compilation.schedule, donated):
             options["compiler_options"] = _READS_BEFORE_WRITES
     return jax.jit(jitted, out_shardings=pack(planned.out_shardings), **options)
 
@@ -169,6 +172,10 @@ class _Reordered:
     @staticmethod
     def tree_unflatten(restore: Callable[[Sequence[Any]], Any], leaves: Sequence[Any]) -> Any:
         return restore(leaves)
+
+
+def _is_on_cpu(planned: Planned) -> bool:
+    return isinstance(planned.mesh, Mesh) and planned.mesh.devices.flat[0].platform == "cpu"
 
 
 def _in_place(planned: Planned) -> dict[int, int]:
