@@ -26,7 +26,7 @@ def each_pin(option: str, pins: Any) -> list[Any]:
     for pin in found:
         if not isinstance(pin, PartitionSpec | NamedSharding):
             raise ShardingError(f"{option} holds {pin!r}. A pin is a PartitionSpec, a NamedSharding or None.")
-        spec = getattr(pin, "spec", pin)
+        spec: Any = getattr(pin, "spec", pin)
         if spec.unreduced or spec.reduced or "host" in str(getattr(pin, "memory_kind", None)):
             raise ShardingError(
                 f"{option} holds {pin!r}. A pin only says how an array is split on the devices: drop its "

@@ -55,12 +55,10 @@ class Graph:
         self._outputs = []
         for i, found in enumerate(self._region(program, self._inputs, 1.0)):
             fixed, before = boundary.outputs.get(i), boundary.successors.get(i)
-            is_tied = fixed is None and before is not None
-            slot = (
-                self._inputs[before]
-                if is_tied
-                else self._place(program.outputs[i], edge._replace(fixed=fixed))
-            )  # type: ignore[index]
+            if fixed is None and before is not None:
+                slot = self._inputs[before]
+            else:
+                slot = self._place(program.outputs[i], edge._replace(fixed=fixed))
             self._link(found, slot, program.outputs[i], 1.0)
             self._outputs.append(slot)
 

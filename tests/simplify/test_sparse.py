@@ -272,54 +272,16 @@ def test_program_without_lookups_is_returned_as_it_is():
     assert update_by_rows(program) == (program, ())
 
 
-@pytest.mark.parametrize(
-    "repeat", [lambda step: step, lambda step: lambda s, ids: lax.scan(step, s, ids[None])]
-)
-@pytest.mark.parametrize(
-    "optimizer",
-    [
-        clipped(optax.adamw(0.1, weight_decay=0.1)),
-        optax.chain(optax.add_decayed_weights(0.1), optax.sgd(0.1, momentum=0.9, nesterov=True)),
-        optax.lion(0.1, mu_dtype=jnp.bfloat16),
-    ],
-)
-def test_lazy_tables_move_only_the_rows_looked_up(optimizer, repeat):
-    step, params = training(optimizer), table(4)
-    state, _ = run(step, (params, optimizer.init(params)), np.arange(ROWS))
-    program, leaves = traced(repeat(step), state, IDS)
-    tables = frozenset(value for value in program.inputs if value.shape == params.shape)
-    lazy, report = update_by_rows(program, lazy=tables)
-    assert_by_rows(lazy, report, len(tables))
-    touched = np.isin(np.arange(ROWS), [0, 3, 7, 199])[:, None]
-    for old, dense, got in zip(leaves[:-1], run(program, *leaves), run(lazy, *leaves)):
-        expected = jnp.where(touched, dense, old) if old.ndim else dense
-        np.testing.assert_allclose(np.float32(got), np.float32(expected), rtol=1e-5, atol=1e-6)
-
-
-def test_known_successors_decide_which_result_is_lazy():
-    def step(first, second, ids):
-        grads = jax.grad(indexed)(first, ids)
-        return second / 2 - grads, first / 2 - grads
-
-    program, leaves = traced(step, table(4), table(4) + 1, IDS)
-    pairs = dict(zip(program.inputs, program.outputs))
-    lazy, report = update_by_rows(program, lazy=frozenset(pairs), successors=pairs)
-    assert_by_rows(lazy, report, 2)
-    for old, new in zip(leaves, run(lazy, *leaves)):
-        np.testing.assert_array_equal(new[10:20], old[10:20])
-
-
 def steps_to_compile():
     params = jax.ShapeDtypeStruct((100_000, 16), jnp.float32)
     with_state = lambda optimizer: (params, jax.eval_shape(optimizer.init, params))
-    adagrad, adamw = clipped(optax.adagrad(0.1)), optax.adamw(0.1)
+    adagrad = clipped(optax.adagrad(0.1))
     return {
         "sgd": (training(optax.sgd(0.1), LOSSES["several"]), with_state(optax.sgd(0.1))),
         "adagrad": (training(adagrad), with_state(adagrad)),
         "scan": (in_scan(training(adagrad)), with_state(adagrad)),
         "twice": (twice(training(adagrad)), with_state(adagrad)),
         "skip": (skip_unless_finite, (params, params)),
-        "lazy": (training(adamw), with_state(adamw)),
     }
 
 
@@ -327,6 +289,6 @@ def steps_to_compile():
 def test_donated_tables_are_not_copied(name):
     program, leaves = traced(*steps_to_compile()[name], IDS)
     tables = frozenset(value for value in program.inputs if value.ndim == 2 and value.shape[0] > 3)
-    sparse, _ = update_by_rows(program, lazy=tables if name == "lazy" else frozenset())
+    sparse, _ = update_by_rows(program)
     compiled = jax.jit(sparse, donate_argnums=range(len(leaves) - 1)).lower(*leaves).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < next(iter(tables)).nbytes / 20

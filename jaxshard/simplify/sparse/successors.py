@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from jaxshard.program import Program, Value
 from jaxshard.simplify.sparse.rowwise import is_rowwise, row_operands
 from jaxshard.simplify.sparse.untouched import Analysis
 
 
-def find_successors(program: Program, analysis: Analysis, known: Mapping[Value, Value]) -> dict[Value, Value]:
-    """For each input that a lookup's gradient updates, its result. Beyond `known`, the nearest pairs win:
+def find_successors(program: Program, analysis: Analysis) -> dict[Value, Value]:
+    """For each input that a lookup's gradient updates, its result. The nearest pairs win:
     new weights are fewer operations away from the old weights than from the old momentum.
     """
-    successors = {table: result for table, result in known.items() if result in analysis.facts}
-    order = {value: position for position, value in enumerate(program.inputs) if value not in known}
+    successors: dict[Value, Value] = {}
+    order = {value: position for position, value in enumerate(program.inputs)}
     results = [value for value in dict.fromkeys(program.outputs) if value in analysis.facts]
     candidates = []
     for position, result in enumerate(results):
@@ -23,7 +23,7 @@ def find_successors(program: Program, analysis: Analysis, known: Mapping[Value, 
         for table, distance in [(root, 0)] if root in order else ancestors(result, analysis):
             if table in order and (table.shape, table.dtype) == (result.shape, result.dtype):
                 candidates.append((distance, position, order[table]))
-    taken = set(known.values())
+    taken = set()
     for _, position, index in sorted(candidates):
         if program.inputs[index] not in successors and results[position] not in taken:
             successors[program.inputs[index]] = results[position]
