@@ -90,7 +90,7 @@ def test_a_store_keeps_its_seed_and_its_optimizer(tmp_path):
 @pytest.mark.parametrize(("library", "store"), [("lmdb", "items.db"), ("valkey", "valkey://127.0.0.1:1")])
 def test_a_missing_extra_says_what_to_install(library, store, monkeypatch):
     monkeypatch.setitem(sys.modules, library, None)
-    with pytest.raises(ShardingError, match=rf"pip install \"jaxshard\[{library}\]\""):
+    with pytest.raises(ShardingError, match=f"pip install {library}"):
         Table(DIM, store=store)
 
 

@@ -62,7 +62,9 @@ def backend(library: str) -> Any:
     try:
         importlib.import_module(library)
     except ImportError as error:
-        raise ShardingError(f'This store needs {library}. Run: pip install "jaxshard[{library}]"') from error
+        raise ShardingError(
+            f"This store needs {library}, which is an extra. Run: pip install {library}"
+        ) from error
     return importlib.import_module(f"{__name__}.{library}_store")
 
 
