@@ -25,6 +25,8 @@ def unfused_transposes(schedule: Schedule) -> Schedule:
 def _guarded(step: Step) -> Step:
     if step.site is None or step.name not in ("transpose", "dot_general"):
         return step
+    if len(step.inputs) != len(step.site.op.inputs):  # a blockwise step cuts its own operands
+        return step
     params = step.site.op.params
     if step.name == "transpose":
         after = _is_transposed(step.inputs[0], params["permutation"])
