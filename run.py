@@ -32,7 +32,8 @@ def install(*requirements: str) -> None:
     if stamp.exists() and stamp.read_text() == wanted:
         return
     print(f"Installing into {ENVIRONMENT.name}", flush=True)
-    venv.create(ENVIRONMENT, with_pip=True)
+    if not shutil.which("pip", path=PYTHON.parent):
+        venv.create(ENVIRONMENT, clear=True, symlinks=os.name != "nt", with_pip=True)
     if subprocess.call([PYTHON, "-m", "pip", "install", "--quiet", "--editable", *requirements], cwd=ROOT):
         sys.exit("pip could not install jaxshard; its error is above.")
     stamp.write_text(wanted)
