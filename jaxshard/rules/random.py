@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.random import threefry2x32_p
 
 from jaxshard.program import Op, Value
 from jaxshard.rules.elementwise import elementwise
@@ -72,9 +71,7 @@ def _hash_of_position(op: Op, *, shape: Sequence[int], **params: Any) -> Rule:
             return site.bind(key)
         local, words = site.local_shape(1), jax.random.key_data(key)
         spread = lambda word: lax.broadcast_in_dim(word, local, range(keys.ndim))
-        high, low = threefry2x32_p.bind(
-            spread(words[..., 0]), spread(words[..., 1]), *_counters(site, len(shape))
-        )
+        high, low = _threefry(spread(words[..., 0]), spread(words[..., 1]), *_counters(site, len(shape)))
         if op.name == "random_split":
             return [jax.random.wrap_key_data(jnp.stack([high, low], -1), impl=jax.random.key_impl(key))]
         if result.dtype.itemsize == 8:
@@ -82,6 +79,18 @@ def _hash_of_position(op: Op, *, shape: Sequence[int], **params: Any) -> Rule:
         return [word.astype(result.dtype) for word in ([high, low] if words_each == 2 else [high ^ low])]
 
     return Rule(([dims(keys)], [dims(result)] * len(op.outputs)), flops=flops, work=Work.FUSED, run=run)
+
+
+def _threefry(key0: Any, key1: Any, x0: Any, x1: Any) -> tuple[Any, Any]:
+    """Threefry-2x32 with 20 rounds (Salmon et al., 2011). On CPU, JAX's primitive is an unfused loop."""
+    keys = key0, key1, key0 ^ key1 ^ np.uint32(0x1BD11BDA)
+    x0, x1 = x0 + key0, x1 + key1
+    for turn in range(1, 6):
+        for bits in (13, 15, 26, 6) if turn % 2 else (17, 29, 16, 24):
+            x0 = x0 + x1
+            x1 = x0 ^ (x1 << np.uint32(bits) | x1 >> np.uint32(32 - bits))
+        x0, x1 = x0 + keys[turn % 3], x1 + keys[(turn + 1) % 3] + np.uint32(turn)
+    return x0, x1
 
 
 def _counters(site: Site, rank: int) -> tuple[Any, Any]:

@@ -19,18 +19,19 @@ _SMALL = 1 << 14  # bytes: these fit the nearest cache
 
 
 def unfused_transposes(schedule: Schedule) -> Schedule:
-    return dataclasses.replace(schedule, steps=tuple(map(_guarded, schedule.steps)))
+    fusible = {buffer for step in schedule.steps if step.name != "dot_general" for buffer in step.inputs}
+    return dataclasses.replace(schedule, steps=tuple(_guarded(step, fusible) for step in schedule.steps))
 
 
-def _guarded(step: Step) -> Step:
+def _guarded(step: Step, fusible: set[Buffer]) -> Step:
     if step.site is None or step.name not in ("transpose", "dot_general"):
         return step
     if len(step.inputs) != len(step.site.op.inputs):  # a blockwise step cuts its own operands
         return step
     params = step.site.op.params
     if step.name == "transpose":
-        after = _is_transposed(step.inputs[0], params["permutation"])
-        before = [after]
+        before = [_is_transposed(step.inputs[0], params["permutation"])]
+        after = before[0] and step.outputs[0] in fusible  # a product can read its operand transposed
     else:
         # The compiler transposes a product's operands to (batch, free, summed) and (batch, summed, free).
         (summed, batch), after = params["dimension_numbers"], False

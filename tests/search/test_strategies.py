@@ -45,7 +45,7 @@ def test_one_long_sequence_is_split_along_its_length():
 
 
 def test_a_tighter_limit_trades_bytes_for_memory_until_weights_are_gathered_twice():
-    model = transformer(4096, 3, batch=64, length=256)
+    model = transformer(4096, 6, batch=64, length=256)
     free = plan_for((8,), model)
     plans = [plan_for((8,), model, memory_limit=share * free.peak_bytes) for share in (0.9, 0.7)]
     assert plans[1].peak_bytes <= 0.7 * free.peak_bytes
