@@ -63,7 +63,7 @@ def test_the_refusal_gives_the_least_memory_that_would_do():
 def unlimited():
     """The fastest plan, and a limit that it meets by prediction, but not by XLA's figure."""
     step = parallelize(sgd, **TIGHT)
-    plan, actual = step.plan(PARAMS, X[:128]), compiled_peak(step.lower(PARAMS, X[:128]).compile())
+    plan, actual = step.plan(PARAMS, X[:96]), compiled_peak(step.lower(PARAMS, X[:96]).compile())
     assert plan.peak_bytes < actual, "this program no longer tests a prediction that is too low"
     return plan, actual - 1
 
@@ -71,18 +71,18 @@ def unlimited():
 def test_a_program_over_the_limit_is_planned_again_with_the_same_layouts():
     first, limit = unlimited()
     step = parallelize(sgd, memory_limit=limit, **TIGHT)
-    assert step.plan(PARAMS, X[:128]).recipe == first.recipe
-    assert_same(step(PARAMS, X[:128]), jax.jit(sgd)(PARAMS, X[:128]))
-    second = step.plan(PARAMS, X[:128])
+    assert step.plan(PARAMS, X[:96]).recipe == first.recipe
+    assert_same(step(PARAMS, X[:96]), jax.jit(sgd)(PARAMS, X[:96]))
+    second = step.plan(PARAMS, X[:96])
     assert second.peak_bytes < first.peak_bytes
     assert (second.in_shardings, second.out_shardings) == (first.in_shardings, first.out_shardings)
-    assert compiled_peak(step.lower(PARAMS, X[:128]).compile()) <= limit
+    assert compiled_peak(step.lower(PARAMS, X[:96]).compile()) <= limit
 
 
 def test_a_given_plan_over_the_limit_is_refused():
     plan, limit = unlimited()
     with pytest.raises(ShardingError, match=rf"The given plan needs .*\({limit + 1} bytes\)"):
-        parallelize(sgd, plan=plan, memory_limit=limit, **TIGHT)(PARAMS, X[:128])
+        parallelize(sgd, plan=plan, memory_limit=limit, **TIGHT)(PARAMS, X[:96])
 
 
 def test_replanning_ends_with_the_least_that_xla_needed(monkeypatch):
@@ -150,7 +150,7 @@ def test_a_saved_plan_replays_with_no_search(tmp_path, searches):
     [
         (lambda p, x: sgd(p, jnp.sin(x)), {}, (PARAMS, X), "another program"),
         (sgd, {"mesh": mesh_of(8)}, (PARAMS, X), r"mesh {'a': 4, 'b': 2}, but this call's is {'x': 8}"),
-        (sgd, {}, (PARAMS, X[:128]), r"takes x as f32\[256.*but x is f32\[128, 64\]"),
+        (sgd, {}, (PARAMS, X[:96]), r"takes x as f32\[256.*but x is f32\[128, 64\]"),
         (sgd, {}, (PARAMS, X.astype(np.float16)), r"x is f16"),
         (sgd, {}, (PARAMS[:2], X), "takes 5 arrays, but this call has 3"),
         (sgd, {"in_shardings": (None, P())}, (PARAMS, X), "x is pinned to"),
