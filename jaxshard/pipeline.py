@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from jaxshard.layout import Layout
@@ -48,19 +46,6 @@ class Compilation:
         return ours < (bool(other.refusal), other.excess, _WORTHWHILE * other.schedule.seconds)
 
 
-@contextlib.contextmanager
-def _without_cycle_collection() -> Iterator[None]:
-    """Planning makes millions of objects that form no cycles, and scanning them took a third of its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_without_cycle_collection()
 def compile_program(program: Program, problem: Problem, report: Callable[[str], None]) -> Compilation:
     """The best plan for a simplified program; the smallest, if none fits."""
     best = _best_alternative(program, problem, report)

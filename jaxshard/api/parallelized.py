@@ -15,6 +15,7 @@ from jaxshard.api import checking, meshes, nesting, placing
 from jaxshard.api.arguments import Binder, Structure, Tree
 from jaxshard.api.executable import Executable, on_own_mesh
 from jaxshard.api.options import Options
+from jaxshard.api.pausing import without_cycle_collection
 from jaxshard.api.planner import Planner, arrivals_of, settings
 from jaxshard.api.processes import compare_with_others
 from jaxshard.api.tracing import Traced
@@ -83,6 +84,7 @@ class Parallelized:
             self._latest = glance, call
         return call(arrays)
 
+    @without_cycle_collection()
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """The plan for these arguments, which may be `ShapeDtypeStruct`s. Nothing is compiled."""
         arrays, structure = self._bind(args, kwargs)

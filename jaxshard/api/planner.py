@@ -13,6 +13,7 @@ from jaxshard.api import meshes, searching
 from jaxshard.api.arguments import Structure, structs_of
 from jaxshard.api.executable import Executable
 from jaxshard.api.options import Options
+from jaxshard.api.pausing import without_cycle_collection
 from jaxshard.api.planned import Planned
 from jaxshard.api.progress import Report, progress
 from jaxshard.api.replaying import replayed
@@ -39,6 +40,7 @@ class Planner:
         self._tasks: dict[Hashable, Task] = {}
         self._executables: dict[Task, list[Executable]] = {}
 
+    @without_cycle_collection()
     def executable(self, arrays: Sequence[Any], structure: Structure) -> Executable | Traced:
         """A function that closes over values of an enclosing transformation has a trace, but no plan."""
         options, arrivals = self.options, arrivals_of(arrays)

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 from jaxshard.api import meshes
+from jaxshard.api.pausing import without_cycle_collection
 from jaxshard.api.planned import Planned
 from jaxshard.api.progress import Report, progress
 from jaxshard.api.task import Task
@@ -45,6 +46,7 @@ def on_best_mesh(task: Task, arrivals: Sequence[Any], report: Report) -> Planned
     return best
 
 
+@without_cycle_collection()
 def tightened(planned: Planned, limit: float) -> Planned:
     """A plan for less memory, with the same layouts for arguments and results."""
     decisions, problem = planned.compilation.decisions, planned.compilation.problem
