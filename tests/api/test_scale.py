@@ -150,7 +150,7 @@ def test_a_saved_plan_replays_with_no_search(tmp_path, searches):
     [
         (lambda p, x: sgd(p, jnp.sin(x)), {}, (PARAMS, X), "another program"),
         (sgd, {"mesh": mesh_of(8)}, (PARAMS, X), r"mesh {'a': 4, 'b': 2}, but this call's is {'x': 8}"),
-        (sgd, {}, (PARAMS, X[:96]), r"takes x as f32\[256.*but x is f32\[128, 64\]"),
+        (sgd, {}, (PARAMS, X[:96]), r"takes x as f32\[256.*but x is f32\[96, 64\]"),
         (sgd, {}, (PARAMS, X.astype(np.float16)), r"x is f16"),
         (sgd, {}, (PARAMS[:2], X), "takes 5 arrays, but this call has 3"),
         (sgd, {"in_shardings": (None, P())}, (PARAMS, X), "x is pinned to"),
