@@ -13,6 +13,7 @@ from jaxshard.rules import (  # noqa: F401
     random,
     reductions,
     shapes,
+    shifts,
     slicing,
     sorting,
     windows,

@@ -23,6 +23,10 @@ cospi digamma erf erf_inv erfc exp exp2 exp2m1 expm1 lgamma log log1p log2 log2p
 sinpi tan tanh tanpi threefry2x32 threefry4x32 philox2x32 philox4x32
 """
 _ITERATIVE = "igamma igamma_grad_a igammac polygamma regularized_incomplete_beta zeta random_gamma_grad"
+_LINEAR = "add add_any sub neg real imag conj"
+ELEMENTWISE = frozenset(
+    f"{_CHEAP} {_TRANSCENDENTAL} {_ITERATIVE} {_LINEAR} select_n mul div convert_element_type".split()
+)
 
 
 def elementwise(op: Op, linear: Collection[int] = (), flops_each: int = 1) -> Rule:
@@ -35,7 +39,7 @@ builtin(*_TRANSCENDENTAL.split())(lambda op, **_: elementwise(op, flops_each=20)
 builtin(*_ITERATIVE.split())(lambda op, **_: elementwise(op, flops_each=500))
 
 
-@builtin("add", "add_any", "sub", "neg", "real", "imag", "conj")
+@builtin(*_LINEAR.split())
 def _linear(op: Op, **_: Any) -> Rule:
     return elementwise(op, linear=range(len(op.inputs)))
 

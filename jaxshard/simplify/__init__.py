@@ -9,26 +9,30 @@ from jaxshard.program import Op, Program, Value
 from jaxshard.simplify.accumulate import accumulate_in_place
 from jaxshard.simplify.chains import stack_chains
 from jaxshard.simplify.fourier import separate_transform
-from jaxshard.simplify.indexing import counting_index, share_halos, spliced_slices, static_position
+from jaxshard.simplify.frames import align_stencils
+from jaxshard.simplify.indexing import counting_index, spliced_slices, static_position
 from jaxshard.simplify.loops import independent_trips
 from jaxshard.simplify.precision import widen_half_sums
 from jaxshard.simplify.products import swap_transposed_products
 from jaxshard.simplify.rewriting import in_regions, rewrite, where_named
 from jaxshard.simplify.sparse import RowUpdate, update_by_rows
-from jaxshard.simplify.stencils import slice_of_padding
+from jaxshard.simplify.stencils import share_halos, slice_of_padding
 
 # Rewrites that pay on some meshes only. The pipeline keeps each if the search then finds a faster plan.
+# A saved plan names those that it took, and replays only on the same operations. So what `simplify` and
+# these names give must not change: a new rewrite joins under a new name.
 ALTERNATIVES: dict[str, Callable[[Program], Program]] = {
-    "independent trips": where_named("scan", independent_trips),
+    "independent trips": where_named(["scan"], independent_trips),
+    "aligned stencils": align_stencils,
     "stacked chains": lambda program: in_regions(program, stack_chains),
-    "separated transforms": where_named("fft", separate_transform),
-    "transforms separated again": where_named("fft", separate_transform),
+    "separated transforms": where_named(["fft"], separate_transform),
+    "transforms separated again": where_named(["fft"], separate_transform),
 }
 
 
 def simplify(program: Program) -> tuple[Program, tuple[RowUpdate, ...]]:
     program, row_updates = update_by_rows(program)
-    program = share_halos(rewrite(program, _local_rewrites))
+    program = in_regions(rewrite(program, _local_rewrites), share_halos)
     return in_regions(program, swap_transposed_products), row_updates
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,9 +11,9 @@ import numpy as np
 from jax import lax
 
 from jaxshard.builder import Builder
-from jaxshard.program import Op, Program, Value
+from jaxshard.program import Op, Value
 from jaxshard.rules.dynamic import known_start
-from jaxshard.rules.slicing import box_of, slices, splice
+from jaxshard.rules.slicing import box_of, splice
 from jaxshard.trace import inline
 
 
@@ -124,27 +123,3 @@ def spliced_slices(builder: Builder, op: Op) -> Sequence[Value] | None:
         return None
     params = {"dimension": dim, "pieces": tuple(pieces)}
     return builder.add(Op("splice", params, tuple(sources), op.outputs, splice, op.source))
-
-
-def share_halos(program: Program) -> Program:
-    """Makes one operation of the slices that each cover most of one array, as a stencil's do."""
-    siblings = defaultdict(list)
-    for op in program.ops:
-        if op.name == "slice" and all(2 * a > b for a, b in zip(op.outputs[0].shape, op.inputs[0].shape)):
-            siblings[op.inputs[0]].append(op)
-    ops, changed = [], False
-    for op in program.ops:
-        group = siblings.get(op.inputs[0], ()) if op.name == "slice" else ()
-        if len(group) > 1 and op in group:
-            changed = True
-            if op is group[0]:
-                outputs = tuple(member.outputs[0] for member in group)
-                ops.append(
-                    Op("slices", {"boxes": tuple(map(box_of, group))}, op.inputs, outputs, slices, op.source)
-                )
-        elif op.regions and (regions := tuple(map(share_halos, op.regions))) != op.regions:
-            changed = True
-            ops.append(dataclasses.replace(op, regions=regions))
-        else:
-            ops.append(op)
-    return dataclasses.replace(program, ops=tuple(ops)) if changed else program

@@ -9,6 +9,7 @@ import dataclasses
 from collections import Counter
 
 from jaxshard.program import Op, Program
+from jaxshard.simplify.rewriting import with_replaced
 
 
 def swap_transposed_products(program: Program) -> Program:
@@ -20,8 +21,7 @@ def swap_transposed_products(program: Program) -> Program:
         product = products.get(op.inputs[0]) if op.name == "transpose" else None
         if product and reads[op.inputs[0]] == 1 and tuple(op.params["permutation"]) == _swapping(product):
             replaced[product], replaced[op] = _swapped(product, op), None
-    ops = tuple(kept for op in program.ops if (kept := replaced.get(op, op)))
-    return dataclasses.replace(program, ops=ops) if replaced else program
+    return with_replaced(program, replaced)
 
 
 def _swapping(product: Op) -> tuple[int, ...] | None:

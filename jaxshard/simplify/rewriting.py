@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from jaxshard.builder import Builder
 from jaxshard.program import Op, Program, Value
@@ -42,9 +43,29 @@ def in_regions(program: Program, change: Callable[[Program], Program]) -> Progra
     return change(program if tuple(ops) == program.ops else dataclasses.replace(program, ops=tuple(ops)))
 
 
-def where_named(name: str, replacement: Rewrite) -> Callable[[Program], Program]:
-    """A pass that offers `replacement` the operations with this name, and is quick if there are none."""
-    offer = lambda builder, op: replacement(builder, op) if op.name == name else None
+def where_named(names: Collection[str], replacement: Rewrite) -> Callable[[Program], Program]:
+    """A pass that offers `replacement` the operations with these names, and is quick if there are none."""
+    offer = lambda builder, op: replacement(builder, op) if op.name in names else None
     return lambda program: (
-        rewrite(program, offer) if any(op.name == name for op in program.walk()) else program
+        rewrite(program, offer) if any(op.name in names for op in program.walk()) else program
     )
+
+
+def merge_siblings(
+    program: Program, is_sibling: Callable[[Op], bool], merged: Callable[[list[Op]], Op]
+) -> Program:
+    """Makes one operation of the siblings that read one array, in the place of the first."""
+    groups = defaultdict(list)
+    for op in filter(is_sibling, program.ops):
+        groups[op.inputs].append(op)
+    replaced: dict[Op, Op | None] = {}
+    for group in (group for group in groups.values() if len(group) > 1):
+        replaced |= {**dict.fromkeys(group), group[0]: merged(group)}
+    return with_replaced(program, replaced)
+
+
+def with_replaced(program: Program, replaced: Mapping[Op, Op | None]) -> Program:
+    """Operations that map to None are dropped."""
+    if not replaced:
+        return program
+    return dataclasses.replace(program, ops=tuple(filter(None, (replaced.get(op, op) for op in program.ops))))

@@ -1,7 +1,4 @@
-"""A stencil's slices of a padded array become shifts of the array itself.
-
-The padded array has a few more rows, so its shards would line up with neither the operand's nor the results'.
-"""
+"""Rewrites of a stencil's slices, so that its halos travel once."""
 
 from __future__ import annotations
 
@@ -10,18 +7,34 @@ from collections.abc import Sequence
 from jax import lax
 
 from jaxshard.builder import Builder
-from jaxshard.program import Op, Shape, Value
-from jaxshard.rules.slicing import box_of, splice
+from jaxshard.program import Op, Program, Shape, Value
+from jaxshard.rules.slicing import box_of, slices, splice
+from jaxshard.simplify.rewriting import merge_siblings
 from jaxshard.source import Source
 from jaxshard.trace import inline
 
 
+def covers_most(part: Shape, whole: Shape) -> bool:
+    return all(2 * kept > size for kept, size in zip(part, whole))
+
+
+def share_halos(program: Program) -> Program:
+    """Makes one operation of the slices that each cover most of one array."""
+
+    def merged(group: list[Op]) -> Op:
+        outputs, first = tuple(op.outputs[0] for op in group), group[0]
+        return Op("slices", {"boxes": tuple(map(box_of, group))}, first.inputs, outputs, slices, first.source)
+
+    is_large = lambda op: op.name == "slice" and covers_most(op.outputs[0].shape, op.inputs[0].shape)
+    return merge_siblings(program, is_large, merged)
+
+
 def slice_of_padding(builder: Builder, op: Op) -> Sequence[Value] | None:
+    """Slices of a padded array become shifts of the array itself, whose shards line up with the results'."""
     if op.name != "slice" or not builder.made_by(op.inputs[0], "pad", "splice", "concatenate"):
         return None
     starts, limits, strides = box_of(op)
-    covers_most = all(2 * kept > size for kept, size in zip(op.outputs[0].shape, op.inputs[0].shape))
-    if set(strides) != {1} or not covers_most:
+    if set(strides) != {1} or not covers_most(op.outputs[0].shape, op.inputs[0].shape):
         return None
     return [_sliced(builder, op.source, op.inputs[0], starts, limits)]
 
