@@ -16,9 +16,8 @@ from jax.sharding import Mesh
 from jaxshard.api import meshes, searching
 from jaxshard.api.planned import Planned
 from jaxshard.emit import emit
-from jaxshard.schedule import everywhere
-from jaxshard.schedule.donation import carrying_stacks, is_updated_in_part, written_in_place
-from jaxshard.schedule.transposes import unfused_transposes
+from jaxshard.schedule import tuned_for_xla
+from jaxshard.schedule.donation import is_updated_in_part, written_in_place
 
 _REPLANS = 4
 # Without this, JAX 0.10's CPU compiler copies a whole array that is read beside its update.
@@ -87,9 +86,7 @@ def compiled_peak(compiled: Any) -> int:
 
 
 def _function(planned: Planned) -> Callable[..., list[Any]]:
-    schedule = carrying_stacks(planned.compilation.schedule, _in_place(planned).values())
-    if _is_on_cpu(planned):
-        schedule = everywhere(schedule, unfused_transposes)
+    schedule = tuned_for_xla(planned.compilation.schedule, _in_place(planned).values(), _is_on_cpu(planned))
     mapped, avals = emit(schedule, planned.mesh), planned.task.traced.closed.out_avals
 
     def run(*arrays: Any) -> list[Any]:

@@ -48,7 +48,7 @@ def _in_its_frame(builder: Builder, op: Op) -> Sequence[Value] | None:
     shape = op.outputs[0].shape
     if op.name == "pad":
         (patch, rim), config = op.inputs, op.params["padding_config"]
-        if any(gap for *_, gap in config):
+        if any(gap or min(ends) <= -size for (*ends, gap), size in zip(config, patch.shape)):
             return None
         corner = tuple(int(before) for before, *_ in config)
     else:
