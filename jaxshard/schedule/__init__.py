@@ -23,7 +23,7 @@ def improve(schedule: Schedule, machine: Machine, exchange_groups: int | None) -
 
 
 def tuned_for_xla(schedule: Schedule, in_place: Iterable[int], is_on_cpu: bool) -> Schedule:
-    """The same steps, spelled so that XLA copies less. `in_place` are the arguments that may be overwritten."""
+    """The same steps, spelled so that XLA copies less. The `in_place` arguments may be overwritten."""
     schedule = everywhere(carrying_stacks(schedule, in_place), paired_sweeps)
     return everywhere(schedule, unfused_transposes) if is_on_cpu else schedule
 

@@ -16,6 +16,7 @@ from jaxshard.simplify.precision import widen_half_sums
 from jaxshard.simplify.products import swap_transposed_products
 from jaxshard.simplify.rewriting import in_regions, rewrite, where_named
 from jaxshard.simplify.sparse import RowUpdate, update_by_rows
+from jaxshard.simplify.spectra import halve_spectrum
 from jaxshard.simplify.stencils import share_halos, slice_of_padding
 
 # Rewrites that pay on some meshes only. The pipeline keeps each if the search then finds a faster plan.
@@ -25,6 +26,7 @@ ALTERNATIVES: dict[str, Callable[[Program], Program]] = {
     "independent trips": where_named(["scan"], independent_trips),
     "aligned stencils": align_stencils,
     "stacked chains": lambda program: in_regions(program, stack_chains),
+    "half spectra": where_named(["real"], halve_spectrum),
     "separated transforms": where_named(["fft"], separate_transform),
     "transforms separated again": where_named(["fft"], separate_transform),
 }

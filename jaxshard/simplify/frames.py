@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,12 +18,11 @@ from jax import lax
 from jaxshard.builder import Builder
 from jaxshard.program import Op, Program, Shape, Value
 from jaxshard.rules.dynamic import known_start
-from jaxshard.rules.elementwise import ELEMENTWISE
 from jaxshard.rules.shifts import shifts
 from jaxshard.rules.slicing import box_of
+from jaxshard.simplify.reindexing import Reindexer
 from jaxshard.simplify.rewriting import in_regions, merge_siblings, where_named
 from jaxshard.simplify.stencils import covers_most
-from jaxshard.source import Source
 from jaxshard.trace import inline
 
 
@@ -72,52 +71,38 @@ def _in_its_frame(builder: Builder, op: Op) -> Sequence[Value] | None:
     return [placed] if is_covered else inline(builder, op.source, masked, placed, rim)
 
 
-_DEEPEST = 64  # operations between a slice and the update
+class _Place(NamedTuple):
+    """Rows from `first` on, among `size` rows. The others hold anything."""
+
+    first: int
+    size: int
 
 
-class _Frame:
-    def __init__(self, builder: Builder, source: Source) -> None:
-        self.builder, self.source = builder, source
-        self.placed = functools.cache(self._placed)
-        self._depth = 0
+class _Frame(Reindexer[_Place]):
+    def size(self, change: _Place) -> int:
+        return change.size
 
-    def _placed(self, value: Value, corner: Shape, shape: Shape) -> Value:
-        """An array of `shape` that holds `value` from `corner` on, and anything around it."""
-        if value.shape == shape:
-            if not any(corner):
-                return value
-            shift = Op(
-                "shifts", {"offsets": (corner,)}, (value,), (_like(value, shape),), shifts, self.source
+    def is_leaf(self, value: Value, changes: tuple[_Place | None, ...]) -> bool:
+        """An array that fills the frame is shifted rather than computed again."""
+        return self.shape(value, changes) == value.shape
+
+    def at_leaf(self, value: Value, changes: tuple[_Place | None, ...]) -> Value:
+        corner, shape = tuple(place.first if place else 0 for place in changes), self.shape(value, changes)
+        if shape == value.shape:
+            moved = Op(
+                "shifts", {"offsets": (corner,)}, (value,), (Value(shape, value.dtype),), shifts, self.source
             )
-            return self.builder.add(shift)[0]
-        op, self._depth = self.builder.producers.get(value), self._depth + 1
-        found = self._through(op, value, corner, shape) if op and self._depth < _DEEPEST else None
-        self._depth -= 1
-        widths = [(first, size - first - held, 0) for first, size, held in zip(corner, shape, value.shape)]
-        pad = lambda x: lax.pad(x, jnp.zeros((), x.dtype), widths)
-        return found or inline(self.builder, self.source, pad, value)[0]
-
-    def _through(self, op: Op, value: Value, corner: Shape, shape: Shape) -> Value | None:
-        if op.name in ("slice", "slices"):
+            return self.builder.add(moved)[0] if any(corner) else value
+        if cut := self.builder.made_by(value, "slice", "slices"):
             starts, _, strides = (
-                op.params["boxes"][op.outputs.index(value)] if op.params.get("boxes") else box_of(op)
+                box_of(cut) if cut.name == "slice" else cut.params["boxes"][cut.outputs.index(value)]
             )
-            if set(strides) != {1} or not covers_most(value.shape, op.inputs[0].shape):
-                return None
-            return self.placed(op.inputs[0], tuple(int(a - b) for a, b in zip(corner, starts)), shape)
-        if op.name not in (*ELEMENTWISE, "broadcast_in_dim") or len(op.outputs) > 1:
-            return None
+            if set(strides) == {1} and covers_most(value.shape, cut.inputs[0].shape):
+                return self.placed(cut.inputs[0], np.subtract(corner, starts).tolist(), shape)
+        widths = [(first, size - first - held, 0) for first, size, held in zip(corner, shape, value.shape)]
+        return inline(self.builder, self.source, lambda x: lax.pad(x, jnp.zeros((), x.dtype), widths), value)[
+            0
+        ]
 
-        def operand(x: Value) -> Value:
-            """A dimension of size 1 is the same everywhere, so it need not move."""
-            dims = op.params.get("broadcast_dimensions", range(x.ndim))
-            frame = [(0, 1) if size == 1 else (corner[dim], shape[dim]) for dim, size in zip(dims, x.shape)]
-            return self.placed(x, *zip(*frame)) if frame else x
-
-        params = {**op.params, "shape": shape} if op.name == "broadcast_in_dim" else op.params
-        inputs, outputs = tuple(map(operand, op.inputs)), (_like(value, shape),)
-        return self.builder.add(dataclasses.replace(op, params=params, inputs=inputs, outputs=outputs))[0]
-
-
-def _like(value: Value, shape: Shape) -> Value:
-    return Value(shape, value.dtype)
+    def placed(self, value: Value, corner: Sequence[int], shape: Shape) -> Value:
+        return self(value, tuple(map(_Place, corner, shape)))
