@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
+from typing import Any
 
 from jaxshard.program import Op, Program
 from jaxshard.simplify.rewriting import with_replaced
@@ -19,12 +20,12 @@ def swap_transposed_products(program: Program) -> Program:
     replaced: dict[Op, Op | None] = {}
     for op in program.ops:
         product = products.get(op.inputs[0]) if op.name == "transpose" else None
-        if product and reads[op.inputs[0]] == 1 and tuple(op.params["permutation"]) == _swapping(product):
+        if product and reads[op.inputs[0]] == 1 and tuple(op.params["permutation"]) == swapping(product):
             replaced[product], replaced[op] = _swapped(product, op), None
     return with_replaced(program, replaced)
 
 
-def _swapping(product: Op) -> tuple[int, ...] | None:
+def swapping(product: Op) -> tuple[int, ...] | None:
     """The permutation that puts the right operand's free dimensions before the left's."""
     if not isinstance(product.params["precision"], tuple | None):
         return None  # a dot algorithm may treat its two operands differently
@@ -33,8 +34,11 @@ def _swapping(product: Op) -> tuple[int, ...] | None:
     return (*range(len(batch)), *range(middle, product.outputs[0].ndim), *range(len(batch), middle))
 
 
-def _swapped(product: Op, transpose: Op) -> Op:
+def swapped_params(product: Op) -> dict[str, Any]:
     precision, (summed, batch) = product.params["precision"], product.params["dimension_numbers"]
-    changed = {"dimension_numbers": (summed[::-1], batch[::-1]), "precision": precision and precision[::-1]}
-    params = {**product.params, **changed}
+    return {"dimension_numbers": (summed[::-1], batch[::-1]), "precision": precision and precision[::-1]}
+
+
+def _swapped(product: Op, transpose: Op) -> Op:
+    params = {**product.params, **swapped_params(product)}
     return dataclasses.replace(product, params=params, inputs=product.inputs[::-1], outputs=transpose.outputs)
