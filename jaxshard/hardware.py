@@ -60,7 +60,7 @@ PROFILES = {
     "h200": Hardware(9.9e14, 4.8e12, 3.7e11, 1e-5, 141 * 10**9),
     "b200": Hardware(2.25e15, 8e12, 7.4e11, 1e-5, 192 * 10**9),
     # One of eight host devices that share two cores.
-    "cpu": Hardware(1.5e10, 2e9, 1e9, 2e-4, overlaps=False),
+    "cpu": Hardware(1.5e10, 4e9, 1e9, 2e-4, overlaps=False),
 }
 _GPUS_IN_NODE = 8
 _BETWEEN_NODES = {"a100": 2.5e10, "h100": 5e10, "h200": 5e10, "b200": 5e10}  # bytes/s for each GPU

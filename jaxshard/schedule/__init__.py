@@ -6,12 +6,12 @@ import dataclasses
 from collections.abc import Callable, Iterable
 
 from jaxshard.hardware import Machine
+from jaxshard.schedule.cpu import respelled
 from jaxshard.schedule.donation import carrying_stacks
 from jaxshard.schedule.merge import merge_collectives
 from jaxshard.schedule.overlap import Overlapper
 from jaxshard.schedule.steps import Schedule
 from jaxshard.schedule.sweeps import paired_sweeps
-from jaxshard.schedule.transposes import unfused_transposes
 
 
 def improve(schedule: Schedule, machine: Machine, exchange_groups: int | None) -> Schedule:
@@ -25,7 +25,7 @@ def improve(schedule: Schedule, machine: Machine, exchange_groups: int | None) -
 def tuned_for_xla(schedule: Schedule, in_place: Iterable[int], is_on_cpu: bool) -> Schedule:
     """The same steps, spelled so that XLA copies less. The `in_place` arguments may be overwritten."""
     schedule = everywhere(carrying_stacks(schedule, in_place), paired_sweeps)
-    return everywhere(schedule, unfused_transposes) if is_on_cpu else schedule
+    return everywhere(schedule, respelled) if is_on_cpu else schedule
 
 
 def everywhere(schedule: Schedule, change: Callable[[Schedule], Schedule]) -> Schedule:
