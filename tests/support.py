@@ -8,6 +8,8 @@ from jax.sharding import Mesh
 
 import jaxshard
 from jaxshard.api.checking import compare
+from jaxshard.simplify import ALTERNATIVES, simplify
+from jaxshard.trace import to_jaxpr, to_program
 
 # With free links, splitting pays even for the small arrays of a test.
 FREE_LINKS = jaxshard.Hardware(flops=1e9, memory_bandwidth=1e9, link_bandwidth=1e15, link_latency=0.0)
@@ -38,6 +40,15 @@ def split_like_one_device(fn, *args, tolerance=1e-4, **options):
     step = jaxshard.parallelize(fn, **{"mesh": mesh_of(8), "hardware": FREE_LINKS, **options})
     assert_same(step(*args), jax.jit(fn)(*args), tolerance)
     return step.plan(*args)
+
+
+def applies(name, fn, *args):
+    """Whether an optional rewrite changes the program. Asserts that the results stay."""
+    program, _ = simplify(to_program(to_jaxpr(fn, *args)))
+    changed = ALTERNATIVES[name](program)
+    if changed is not program:
+        assert_same(jax.jit(changed.__call__)(*args), jax.tree.leaves(jax.jit(fn)(*args)))
+    return changed is not program
 
 
 def kinds(plan):

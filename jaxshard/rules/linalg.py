@@ -46,15 +46,17 @@ def _triangular_solve(op: Op, *, left_side: bool, **_: Any) -> Rule:
 
 @builtin("qr", "svd")
 def _tall_factorization(op: Op, *, full_matrices: bool, **params: Any) -> Rule:
-    """A tall matrix splits by rows, for a thin QR or for singular values alone.
+    """A tall matrix splits by rows, for a thin QR, or for an SVD whose signs cannot be seen.
 
     Each device reduces its rows to a triangle, and all factorize the stacked triangles. The matrix's
-    first rows are stacked on top as they are: Householder's pivots, and so one device's signs, stay.
+    first rows are stacked on top as they are: Householder's pivots, and so one device's signs in a QR,
+    stay. The signs of singular vectors also depend on rounding.
     """
     (value,) = op.inputs
     along, (height, width) = value.ndim - 2, value.shape[-2:]
-    has_q = op.name == "qr"
-    if (full_matrices or params["pivoting"]) if has_q else params["compute_uv"]:
+    is_qr = op.name == "qr"
+    has_q, q_at = is_qr or params["compute_uv"], 0 if is_qr else 1
+    if has_q and (full_matrices or (params["pivoting"] if is_qr else not params.get("any_signs"))):
         return _batched(op)
 
     def run(site: Site, x: Any) -> Sequence[Any]:
@@ -67,14 +69,19 @@ def _tall_factorization(op: Op, *, full_matrices: bool, **params: Any) -> Rule:
         is_top = site.positions(0, along) < width
         local_q, triangle = lax.linalg.qr(jnp.where(is_top, 0, x), full_matrices=False)
         top = lax.psum(jnp.where(is_first, x[..., :width, :], 0), axes)
-        q, r = site.bind(jnp.concatenate([top, stacked(triangle)], along))
+        factors = list(site.bind(jnp.concatenate([top, stacked(triangle)], along)))
+        q = factors[q_at]
         block = lax.dynamic_slice_in_dim(q, (lax.axis_index(axes) + 1) * width, width, along)
         rows = jnp.matmul(local_q, block, precision=lax.Precision.HIGHEST)
-        return [rows.at[..., :width, :].set(jnp.where(is_first, q[..., :width, :], rows[..., :width, :])), r]
+        factors[q_at] = rows.at[..., :width, :].set(
+            jnp.where(is_first, q[..., :width, :], rows[..., :width, :])
+        )
+        return factors
 
+    results = [along if has_q and i == q_at else WHOLE for i in range(len(op.outputs))]
     return _batched(
         op,
-        others=[Way((along, along, WHOLE) if has_q else (along, WHOLE), "rows", exchanges=True)],
+        others=[Way((along, *results), "rows", exchanges=True)],
         fits={"rows": lambda parts: height >= 2 * width * parts},
         run=run,
     )
@@ -84,5 +91,5 @@ def _tall_factorization(op: Op, *, full_matrices: bool, **params: Any) -> Rule:
 def _fft(op: Op, *, fft_lengths: Sequence[int], **_: Any) -> Rule:
     (value,) = op.inputs
     names = dims(value, range(value.ndim - len(fft_lengths), value.ndim))
-    size = max(value.size, op.outputs[0].size)
+    size = min(value.size, op.outputs[0].size)  # of the spectrum, of which a real signal has half
     return Rule(([names], [names]), flops=10 * size * math.log2(max(math.prod(fft_lengths), 2)))

@@ -21,7 +21,8 @@ _COLUMNSORT_PASSES = 4
 
 
 @builtin("sort")
-def _sort(op: Op, *, dimension: int, num_keys: int, **_: Any) -> Rule:
+def _sort(op: Op, *, dimension: int, num_keys: int, counter: int | None = None, **_: Any) -> Rule:
+    """`counter` is an operand that holds each element's position, as in `argsort`."""
     x = op.inputs[0]
     size = x.shape[dimension]
 
@@ -35,8 +36,11 @@ def _sort(op: Op, *, dimension: int, num_keys: int, **_: Any) -> Rule:
         # A first key sends padding to the end. The position, as a last key, puts ties in a stable order.
         first = [~column(positions < size)] if height * parts > size else []
         keys = [*first, *map(column, shards[:num_keys]), column(positions)]
-        columns = _columnsort([*keys, *map(column, shards[num_keys:])], len(keys), axes)[len(first) :]
-        del columns[num_keys]
+        carried = [column(a) for i, a in enumerate(shards) if i >= num_keys and i != counter]
+        columns = _columnsort([*keys, *carried], len(keys), axes)[len(first) :]
+        origins = columns.pop(num_keys)
+        if counter is not None:
+            columns.insert(counter, origins.astype(shards[counter].dtype))
         starts = range(0, rows * parts, rows)
         dealt = (fetch_rows([a], [Piece(0, 0, size)], starts, rows, x.ndim - 1, axes) for a in columns)
         return [jnp.moveaxis(a, -1, dimension) for a in dealt]

@@ -10,6 +10,7 @@ from jaxshard.simplify.accumulate import accumulate_in_place
 from jaxshard.simplify.chains import stack_chains
 from jaxshard.simplify.fourier import separate_transform
 from jaxshard.simplify.frames import align_stencils
+from jaxshard.simplify.hints import add_hints
 from jaxshard.simplify.indexing import counting_index, spliced_slices, static_position
 from jaxshard.simplify.loops import independent_trips
 from jaxshard.simplify.precision import widen_half_sums
@@ -35,7 +36,7 @@ ALTERNATIVES: dict[str, Callable[[Program], Program]] = {
 def simplify(program: Program) -> tuple[Program, tuple[RowUpdate, ...]]:
     program, row_updates = update_by_rows(program)
     program = in_regions(rewrite(program, _local_rewrites), share_halos)
-    return in_regions(program, swap_transposed_products), row_updates
+    return in_regions(in_regions(program, swap_transposed_products), add_hints), row_updates
 
 
 def _local_rewrites(builder: Builder, op: Op) -> Sequence[Value] | None:

@@ -53,9 +53,11 @@ class _Halves(Reindexer[_Frequencies]):
             return found
 
         def taken(x: Any) -> Any:
-            for dim, change in enumerate(changes):
-                if change is not None:
-                    x = jnp.roll(jnp.flip(x, dim), 1, dim) if change.is_negated else x
+            for dim, change in reversed(list(enumerate(changes))):
+                if change is not None and change.is_negated:
+                    rest = lax.slice_in_dim(x, x.shape[dim] - change.count + 1, None, axis=dim)
+                    x = lax.concatenate([lax.slice_in_dim(x, 0, 1, axis=dim), jnp.flip(rest, dim)], dim)
+                elif change is not None and change.count < x.shape[dim]:
                     x = lax.slice_in_dim(x, 0, change.count, axis=dim)
             return x
 

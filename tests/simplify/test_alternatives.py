@@ -7,22 +7,13 @@ import optax
 import pytest
 from jax import lax
 from jax.sharding import PartitionSpec as P
-from support import assert_same, integers, kinds, normal, split_like_one_device
+from support import applies, assert_same, integers, kinds, normal, split_like_one_device
 
-from jaxshard.simplify import ALTERNATIVES, simplify
+from jaxshard.simplify import simplify
 from jaxshard.trace import to_jaxpr, to_program
 
 ROWS = P("x")
 CPU = {"hardware": "cpu"}
-
-
-def applies(name, fn, *args):
-    """Whether the rewrite changes the program. Asserts that the results stay."""
-    program, _ = simplify(to_program(to_jaxpr(fn, *args)))
-    changed = ALTERNATIVES[name](program)
-    if changed is not program:
-        assert_same(jax.jit(changed.__call__)(*args), jax.tree.leaves(jax.jit(fn)(*args)))
-    return changed is not program
 
 
 def scan_with(body, **options):
