@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -13,6 +14,12 @@ from jaxshard.program import Op, Shape
 from jaxshard.rules.rule import Rule, Work, builtin, dims
 from jaxshard.rules.site import Site
 from jaxshard.rules.slicing import fetch_window
+
+
+class _Halos(NamedTuple):
+    before: list[Any]  # one array, or none
+    after: list[Any]
+    depth: int  # the rows before
 
 
 def shifts(x: Any, *, offsets: Sequence[Shape]) -> list[Any]:
@@ -24,26 +31,32 @@ def _shifts(op: Op, *, offsets: Sequence[Shape]) -> Rule:
     (value,) = op.inputs
     moved = [dim for dim in range(value.ndim) if any(offset[dim] for offset in offsets)]
 
-    def across(site: Site, x: Any, crossed: Sequence[int], wanted: Sequence[Shape]) -> dict[Shape, Any]:
-        """Each halo is fetched once. Joined to `x` only where it is read, it needs no copy of `x`."""
-        if not crossed:
-            local = [
-                [0 if site.axes(0, dim) else rows for dim, rows in enumerate(offset)] for offset in wanted
-            ]
-            return dict(zip(wanted, site.bind(x, offsets=local)))
-        dim, found = crossed[0], {}
-        rows, steps = x.shape[dim], sorted({offset[dim] for offset in wanted})
-        before, after = max(steps[-1], 0), max(-steps[0], 0)
-        halo = lambda start, length: [fetch_window(site, 0, x, dim, start, rows, length)] if length else []
-        parts = [*halo(-before, before), x, *halo(rows, after)]
-        for step in steps:
-            alike = [offset for offset in wanted if offset[dim] == step]
-            found |= across(site, _rows_of(parts, before - step, rows, dim), crossed[1:], alike)
-        return found
-
     def run(site: Site, x: Any) -> Sequence[Any]:
-        found = across(site, x, [dim for dim in site.split_dims(0) if dim in moved], offsets)
-        return [found[offset] for offset in offsets]
+        crossed = [dim for dim in site.split_dims(0) if dim in moved]
+        halos: dict[int, _Halos] = {}
+        framed = x
+        for dim in crossed:  # the halos of one dimension travel on with the next one's, as its corners
+            rows, steps = x.shape[dim], [0, *(offset[dim] for offset in offsets)]
+            fetch = functools.partial(fetch_window, site, 0, framed, dim, step=rows)
+            sides = ((-max(steps), max(steps)), (rows, -min(steps)))
+            before, after = ([fetch(start, length=length)] if length else [] for start, length in sides)
+            halos[dim], framed = (
+                _Halos(before, after, max(steps)),
+                lax.concatenate([*before, framed, *after], dim),
+            )
+
+        def shifted(offset: Shape) -> Any:
+            """Slices of `framed` would make XLA store it. Joined where they are read, the parts fuse."""
+            result, starts = x, {}
+            for dim, (before, after, depth) in halos.items():
+                cut = lambda parts: [_cropped(part, starts, x.shape) for part in parts]
+                result = _rows_of([*cut(before), result, *cut(after)], depth - offset[dim], x.shape[dim], dim)
+                starts[dim] = depth - offset[dim]
+            return shifts(
+                result, offsets=[tuple(0 if d in halos else rows for d, rows in enumerate(offset))]
+            )[0]
+
+        return list(map(shifted, offsets))
 
     return Rule(
         ([dims(value)], [dims(value)] * len(offsets)),
@@ -53,6 +66,12 @@ def _shifts(op: Op, *, offsets: Sequence[Shape]) -> Rule:
         touches=[0],
         run=run,
     )
+
+
+def _cropped(x: Any, starts: Mapping[int, int], shape: Shape) -> Any:
+    for dim, start in starts.items():
+        x = lax.slice_in_dim(x, start, start + shape[dim], axis=dim)
+    return x
 
 
 def _rows_of(parts: Sequence[Any], start: int, length: int, dim: int) -> Any:

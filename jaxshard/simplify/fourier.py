@@ -23,13 +23,19 @@ def separate_transform(builder: Builder, op: Op) -> Sequence[Value] | None:
     if len(lengths) > 1:
         return inline(builder, op.source, lambda x: _by_dimension(x, kind, lengths), *op.inputs)
     (length,) = lengths
-    if length < _LONG or op.inputs[0].size >= math.isqrt(length) * op.inputs[0].shape[-1] // 8:
-        return None  # with that many signals, splitting them is better
+    if not is_one_long_signal(op):
+        return None
     divisors = [d for d in range(2, math.isqrt(length) + 1) if length % d == 0]
     if not divisors:
         return None
     rows = max(divisors, key=lambda d: (math.gcd(d, length // d), d))
     return inline(builder, op.source, lambda x: _as_matrix(x, kind, rows, length), *op.inputs)
+
+
+def is_one_long_signal(op: Op) -> bool:
+    """Or so few of them that splitting the signals would leave devices idle."""
+    (length, *others), (signal,) = op.params["fft_lengths"], op.inputs
+    return not others and length >= _LONG and signal.size < math.isqrt(length) * signal.shape[-1] // 8
 
 
 def _along(x: Any, kind: Any, axis: int) -> Any:

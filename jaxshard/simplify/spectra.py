@@ -14,6 +14,7 @@ from jax import lax
 
 from jaxshard.builder import Builder
 from jaxshard.program import Op, Value
+from jaxshard.simplify.fourier import is_one_long_signal
 from jaxshard.simplify.reindexing import Reindexer
 from jaxshard.trace import inline
 
@@ -30,7 +31,8 @@ def halve_spectrum(builder: Builder, op: Op) -> Sequence[Value] | None:
     if inverse is None or inverse.params["fft_type"] != lax.FftType.IFFT:
         return None
     (spectrum,), lengths = inverse.inputs, tuple(inverse.params["fft_lengths"])
-    if not spectrum.size or min(lengths, default=0) < 2:
+    # A long signal is transformed as a complex matrix, whether it is real or not.
+    if not spectrum.size or min(lengths, default=0) < 2 or is_one_long_signal(inverse):
         return None
     halves, counts = _Halves(builder, inverse.source), (*lengths[:-1], lengths[-1] // 2 + 1)
     batch = (None,) * (spectrum.ndim - len(lengths))

@@ -314,6 +314,11 @@ def stencil(d):
 
 
 @case
+def argsort(d):
+    return lambda x: jnp.argsort(x, 0, descending=True), d.floats(d.size(2 * d.devices**3), 2)
+
+
+@case
 def split(d):
     sizes = [d.pick(1, d.size()) for _ in range(3)]
     return lambda x: lax.split(x, sizes, 1), d.anything(d.size(), sum(sizes))

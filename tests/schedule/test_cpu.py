@@ -1,7 +1,5 @@
 """The spellings for XLA's CPU compiler give the operations' own results."""
 
-import itertools
-
 import jax
 import jax.numpy as jnp
 import pytest
@@ -43,7 +41,8 @@ def test_a_kernels_gradient_is_products(layout, strides, padding, dilations):
     assert names.count("dot_general") == 6
 
 
-@pytest.mark.parametrize(("small", "large"), itertools.product(["bhs", "bsh"], ["bts", "bst", "tbus"]))
+@pytest.mark.parametrize("small", ["bhs", "bsh"])
+@pytest.mark.parametrize("large", ["bts", "bst", "tbus"])
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_products_large_operand_is_not_transposed(small, large, order):
     terms, sizes = [small, large][::order], {"b": 2, "h": 4, "s": 128, "t": 96, "u": 3}

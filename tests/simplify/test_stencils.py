@@ -1,5 +1,3 @@
-import math
-
 import jax.numpy as jnp
 import pytest
 from jax import lax
@@ -42,14 +40,17 @@ def test_an_interior_update_keeps_its_values_in_the_arrays_frame(name):
     assert applies("aligned stencils", INTERIORS[name], normal(0, 32, 30), normal(1, 32, 30))
 
 
-@pytest.mark.parametrize(("mesh", "spec"), [((8,), P("x")), ((4, 2), P("x", "y"))], ids=["rows", "tiles"])
-def test_a_loop_of_interior_updates_fetches_each_halo_once(mesh, spec):
-    def sweep(_, u):
-        return u.at[2:-2, 1:-1].set((u[4:, 2:] + u[3:-1, 1:-1] + u[1:-3, :-2] + u[:-4, 1:-1]) / 4)
+def sweep(u):
+    return u.at[2:-2, 1:-1].set((u[4:, 2:] + u[3:-1, 1:-1] + u[1:-3, :-2] + u[:-4, :-2]) / 4)
 
-    u, pins = normal(0, 1024, 512), {"in_shardings": spec, "out_shardings": spec}
-    fn = lambda u: lax.fori_loop(0, 5, sweep, u)
-    plan = split_like_one_device(fn, u, mesh=mesh_of(*mesh), hardware="cpu", **pins)
-    assert plan.recipe["alternatives"] == ["aligned stencils"]
-    rows = [c.bytes for c in plan.collectives if c.axes == ("x",)]
-    assert rows == [2 * u[0].nbytes // math.prod(mesh[1:])] * 2
+
+def test_a_loop_of_interior_updates_fetches_each_halo_once():
+    u, fn = normal(0, 1024, 512), lambda u: lax.fori_loop(0, 5, lambda _, u: sweep(u), u)
+    plan = split_like_one_device(fn, u, hardware="cpu", in_shardings=P("x"), out_shardings=P("x"))
+    assert [(c.kind, c.bytes, c.count) for c in plan.collectives] == [("ppermute", 2 * u[0].nbytes, 5)] * 2
+
+
+def test_corners_travel_with_the_halos():
+    tiles = {"in_shardings": P("x", "y"), "out_shardings": P("x", "y"), "hardware": "cpu"}
+    plan = split_like_one_device(sweep, normal(0, 2048, 1024), mesh=mesh_of(4, 2), **tiles)
+    assert [c.bytes // 4 for c in plan.collectives] == [2 * 512, 2 * 512, 512 + 4, 512 + 4]
