@@ -168,3 +168,91 @@ def small_gpt2() -> Workload:
     gradient = jax.value_and_grad(lambda params, tokens: gpt2_model.loss(params, tokens, config.heads))
     tokens = np.random.default_rng(0).integers(0, config.tokens, (8, 49), np.int32)
     return trainer(gradient, optax.adamw(1e-3, eps=1e-3), gpt2_model.random_weights(config), tokens)
+
+
+@workload
+def shallow_water() -> Workload:
+    def advance(fields: Any, dt: Any) -> Any:
+        def tick(_: Any, fields: Any) -> Any:
+            h, u, v = fields["h"], fields["u"], fields["v"]
+            u = u - dt * jnp.diff(h, axis=0, append=h[-1:])
+            v = v - dt * jnp.diff(h, axis=1, append=h[:, -1:])
+            inflow = jnp.diff(u, axis=0, prepend=0.0) + jnp.diff(v, axis=1, prepend=0.0)
+            return {"h": h - dt * inflow, "u": u, "v": v}
+
+        return lax.fori_loop(0, 7, tick, fields)
+
+    return field(advance, {name: noise(1200, 1000, seed=i) for i, name in enumerate("huv")})
+
+
+@workload
+def cahn_hilliard() -> Workload:
+    def advance(c: Any, dt: Any) -> Any:
+        k2 = jnp.fft.fftfreq(c.shape[0])[:, None] ** 2 + jnp.fft.rfftfreq(c.shape[1]) ** 2
+
+        def tick(c: Any, _: Any) -> Any:
+            spectrum = jnp.fft.rfft2(c) - dt * k2 * jnp.fft.rfft2(c**3 - c)
+            return jnp.fft.irfft2(spectrum / (1 + dt * k2**2), c.shape), None
+
+        return lax.scan(tick, c, length=3)[0]
+
+    return field(advance, noise(1280, 960, scale=0.3))
+
+
+@workload
+def poisson_cg() -> Workload:
+    def laplacian(p: Any) -> Any:
+        q = jnp.pad(p, 1)
+        return 4 * p - q[2:, 1:-1] - q[:-2, 1:-1] - q[1:-1, 2:] - q[1:-1, :-2]
+
+    solve = lambda x, b: jax.scipy.sparse.linalg.cg(laplacian, b, x, maxiter=12)[0]
+    return field(solve, noise(1120, 1344), noise(1120, 1344, seed=1))
+
+
+@workload
+def skip_gram() -> Workload:
+    def loss(params: Any, pairs: Any) -> Any:
+        scores = jnp.einsum("bd,bkd->bk", params["in"][pairs[:, 0]], params["out"][pairs[:, 1:]])
+        return -jax.nn.log_sigmoid(scores * jnp.where(jnp.arange(6) == 0, 1, -1)).sum()
+
+    params = {"in": noise(250_000, 96, scale=0.1), "out": noise(250_000, 96, seed=1, scale=0.1)}
+    pairs = (np.random.default_rng(0).zipf(1.2, (2048, 7)) % 250_000).astype(np.int32)
+    return trainer(jax.value_and_grad(loss), optax.sgd(1e-3), params, pairs)
+
+
+@workload
+def linear_recurrence() -> Workload:
+    def loss(params: Any, x: Any) -> Any:
+        h = x
+        for gate, mix in zip(params[::2], params[1::2]):
+            keep = jax.nn.sigmoid(h @ gate)
+            compose = lambda early, late: (early[0] * late[0], late[0] * early[1] + late[1])
+            h = h + lax.associative_scan(compose, (keep, (1 - keep) * h))[1] @ mix
+        return jnp.mean((h[:-1] - x[1:]) ** 2)
+
+    return trainer(jax.value_and_grad(loss), optax.sgd(1e-2, 0.9), mlp(*[72] * 5), noise(8192, 72))
+
+
+@workload
+def gravity() -> Workload:
+    def advance(bodies: Any, dt: Any) -> Any:
+        places, speeds = bodies
+
+        def pull(place: Any) -> Any:
+            apart = places - place
+            return (apart * (jnp.sum(apart**2, 1, keepdims=True) + 0.1) ** -1.5).mean(0)
+
+        speeds = speeds + dt * lax.map(pull, places, batch_size=64)
+        return places + dt * speeds, speeds
+
+    return field(advance, (noise(4096, 3), noise(4096, 3, seed=1)))
+
+
+@workload
+def whitened_descent() -> Workload:
+    def whitened(grad: Any) -> Any:
+        values, vectors = jnp.linalg.eigh(grad @ grad.T)
+        return -1e-2 * (vectors * lax.rsqrt(values + 1e-2 * values[-1])) @ vectors.T @ grad
+
+    optimizer = optax.stateless_with_tree_map(lambda grad, _: whitened(grad))
+    return trainer(jax.value_and_grad(reconstruction), optimizer, mlp(*[208] * 13), noise(512, 208))
