@@ -16,6 +16,7 @@ import numpy as np
 Tables = dict[int, dict[int, np.ndarray]]  # both directions of each edge; rows are the first node's labels
 
 _GAP = 1e-3
+_RISE_A_NODE = 1e-6  # passes cost more on a larger graph, and must raise the bound by more to go on
 _MOST_PASSES = 60
 _PASSES_A_DECODING = 3
 _BLOCK_FAILURES = 4
@@ -91,7 +92,7 @@ def _min_plus(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 def _solve_core(costs: list[np.ndarray], tables: Tables) -> tuple[dict[int, int], float, float]:
     messages = _Messages(costs, tables)
     best: dict[int, int] = {}
-    least, bound = math.inf, -math.inf
+    least, bound, worthwhile = math.inf, -math.inf, max(0.1 * _GAP, _RISE_A_NODE * len(tables))
     for _ in range(_MOST_PASSES // _PASSES_A_DECODING):
         previous = bound
         for _ in range(_PASSES_A_DECODING):
@@ -102,7 +103,7 @@ def _solve_core(costs: list[np.ndarray], tables: Tables) -> tuple[dict[int, int]
             costs[a][x] + sum(table[x, labels[b]] for b, table in tables[a].items() if b < a)
             for a, x in labels.items()
         )
-        has_stalled = energy >= least and bound - previous <= 0.1 * _GAP * least
+        has_stalled = energy >= least and bound - previous <= worthwhile * least
         if energy < least:
             best, least = labels, float(energy)
         if least - bound <= _GAP * least or has_stalled:
@@ -151,18 +152,15 @@ class _Messages:
         self.later = {a: [b for b in tables[a] if b > a] for a in tables}
 
     def sweep(self, forward: bool) -> float:
-        bound = 0.0
+        bound, beliefs, incoming = 0.0, self.beliefs, self.incoming
         for a in self.tables if forward else reversed(self.tables):
-            lowest = self.beliefs[a].min()
+            lowest = beliefs[a][beliefs[a].argmin()]  # on short arrays, several times faster than `min`
             bound += lowest
-            share = (self.beliefs[a] - lowest) / max(len(self.earlier[a]), len(self.later[a]))
+            share = (beliefs[a] - lowest) / max(len(self.earlier[a]), len(self.later[a]))
             for b in (self.later if forward else self.earlier)[a]:
-                message = (self.tables[a][b] + (share - self.incoming[a][b])[:, None]).min(0)
-                lowest = message.min()
-                bound += lowest
-                message -= lowest
-                self.beliefs[b] += message - self.incoming[b][a]
-                self.incoming[b][a] = message
+                message = np.minimum.reduce(self.tables[a][b] + (share - incoming[a][b])[:, None])
+                beliefs[b] += message - incoming[b][a]
+                incoming[b][a] = message
         return float(bound)
 
     def decode(self) -> dict[int, int]:
