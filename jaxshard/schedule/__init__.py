@@ -6,12 +6,12 @@ import dataclasses
 from collections.abc import Callable, Iterable
 
 from jaxshard.hardware import Machine
+from jaxshard.schedule.cpu import respelled
 from jaxshard.schedule.donation import carrying_stacks
 from jaxshard.schedule.merge import merge_collectives
 from jaxshard.schedule.overlap import Overlapper
 from jaxshard.schedule.steps import Schedule
 from jaxshard.schedule.sweeps import paired_sweeps
-from jaxshard.schedule.transposes import respelled
 
 
 def improve(schedule: Schedule, machine: Machine, exchange_groups: int | None) -> Schedule:

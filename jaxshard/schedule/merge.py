@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
@@ -86,41 +87,49 @@ def _key(step: Step, machine: Machine) -> Hashable:
     return (hop.kind, hop.axes, dtype) if copying < machine.latency(hop.axes) else None
 
 
-def _merged(group: list[Step], machine: Machine) -> Step:
-    hops: list[Any] = [step.hop for step in group]
-    kind, axes = hops[0].kind, hops[0].axes
-    parts, outputs = machine.grid.count(axes), tuple(step.outputs[0] for step in group)
-    splits, joins = kind in ("psum_scatter", "all_to_all"), kind in ("all_gather", "all_to_all")
+@dataclass(frozen=True)
+class SharedLaunch:
+    """Packs the operands of collectives of one kind, moves them at once, and takes the result apart."""
 
-    def blocks(x: Any, hop: Any, result: Buffer) -> Any:
-        """[1 or `parts`, ...]: what goes to all devices, or to each."""
-        if not splits:
-            return x[None]
-        dim, rows = hop.split_dim, result.shape[hop.split_dim]
-        return jnp.moveaxis(
-            resized(x, rows * parts, dim).reshape(*x.shape[:dim], parts, rows, *x.shape[dim + 1 :]), dim, 0
-        )
+    hops: Sequence[Any]
+    results: Sequence[Buffer]
+    parts: int
+    split: Callable[..., Sequence[Any]] = lax.split
 
-    def joined(x: Any, hop: Any, result: Buffer) -> Any:
-        if not joins:
-            return x[0]
-        dim = hop.joined_dim
-        return resized(lax.collapse(jnp.moveaxis(x, 0, dim), dim, dim + 2), result.shape[dim], dim)
-
-    def run(*shards: Any) -> list[Any]:
-        cut = list(map(blocks, shards, hops, outputs))
+    def __call__(self, *shards: Any) -> list[Any]:
+        kind, axes = self.hops[0].kind, self.hops[0].axes
+        cut = list(map(self._blocks, shards, self.hops, self.results))
         packed = jnp.concatenate([x.reshape(len(x), -1) for x in cut], 1)
         if kind == "all_to_all":
             moved = lax.all_to_all(packed, axes, 0, 0, tiled=True)
         else:
             moved = lax.psum(packed, axes) if kind == "psum" else getattr(lax, kind)(packed, axes, tiled=True)
-        pieces = lax.split(moved, [math.prod(x.shape[1:]) for x in cut], 1)
-        return [joined(p.reshape(-1, *x.shape[1:]), *rest) for p, x, *rest in zip(pieces, cut, hops, outputs)]
+        pieces = self.split(moved, [math.prod(x.shape[1:]) for x in cut], 1)
+        shaped = [piece.reshape(-1, *x.shape[1:]) for piece, x in zip(pieces, cut)]
+        return list(map(self._joined, shaped, self.hops, self.results))
 
+    def _blocks(self, x: Any, hop: Any, result: Buffer) -> Any:
+        """[1 or `parts`, ...]: what goes to all devices, or to each."""
+        if hop.kind not in ("psum_scatter", "all_to_all"):
+            return x[None]
+        dim, rows = hop.split_dim, result.shape[hop.split_dim]
+        shape = *x.shape[:dim], self.parts, rows, *x.shape[dim + 1 :]
+        return jnp.moveaxis(resized(x, rows * self.parts, dim).reshape(shape), dim, 0)
+
+    def _joined(self, x: Any, hop: Any, result: Buffer) -> Any:
+        if hop.kind not in ("all_gather", "all_to_all"):
+            return x[0]
+        dim = hop.joined_dim
+        return resized(lax.collapse(jnp.moveaxis(x, 0, dim), dim, dim + 2), result.shape[dim], dim)
+
+
+def _merged(group: list[Step], machine: Machine) -> Step:
+    hops: list[Any] = [step.hop for step in group]
+    kind, axes, outputs = hops[0].kind, hops[0].axes, tuple(step.outputs[0] for step in group)
     largest = max(group, key=lambda step: step.transfers[0].bytes)
     return Step(
         kind,
-        run,
+        SharedLaunch(hops, outputs, machine.grid.count(axes)),
         tuple(step.inputs[0] for step in group),
         outputs,
         largest.source,

@@ -1,4 +1,4 @@
-"""For XLA's CPU compiler: avoids large transposes, and keeps the rest out of fused loops.
+"""Avoids large transposes, and keeps the rest out of fused loops.
 
 A transpose on its own runs as a blocked library routine. Fused with elementwise work it becomes a loop
 that misses the cache on every element, and took eight times as long on a matrix of 1024 by 1024.
@@ -6,9 +6,7 @@ that misses the cache on every element, and took eight times as long on a matrix
 
 from __future__ import annotations
 
-import dataclasses
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,29 +14,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxshard.program import Op
-from jaxshard.schedule.steps import Schedule, Step
 from jaxshard.simplify.products import swapped_params, swapping
 
 _SMALL = 1 << 14  # bytes: these fit the nearest cache
-
-
-def respelled(schedule: Schedule) -> Schedule:
-    fusible = {buffer for step in schedule.steps if step.name != "dot_general" for buffer in step.inputs}
-
-    def spelling(step: Step) -> Callable[..., Sequence[Any]] | None:
-        """It takes the operation itself, then the operation's operands and parameters."""
-        if step.name == "transpose":
-            return functools.partial(transpose, is_fusible=step.outputs[0] in fusible)
-        return multiply if step.name == "dot_general" else None
-
-    def changed(step: Step) -> Step:
-        site, faster = step.site, spelling(step)
-        if site is None or faster is None or step.run is not site:  # a blockwise step cuts its own operands
-            return step
-        op = dataclasses.replace(site.op, apply=functools.partial(faster, site.op))
-        return dataclasses.replace(step, run=dataclasses.replace(site, op=op))
-
-    return dataclasses.replace(schedule, steps=tuple(map(changed, schedule.steps)))
 
 
 def transpose(op: Op, x: Any, *, permutation: Sequence[int], is_fusible: bool) -> Sequence[Any]:

@@ -3,7 +3,8 @@ import pytest
 from jax import lax
 from support import assert_same, normal
 
-from jaxshard.schedule.transposes import multiply
+from jaxshard.schedule.cpu import pieces
+from jaxshard.schedule.cpu.transposes import multiply
 from jaxshard.trace import to_jaxpr, to_program
 
 
@@ -19,3 +20,12 @@ def test_a_products_large_operand_is_not_transposed(small, large, order):
     turned = lambda a, b: list(multiply(op, a, b, **op.params))
     assert_same(jax.jit(turned)(*args), product(*args))
     assert "optimization_barrier" not in [op.name for op in to_program(to_jaxpr(turned, *args)).ops]
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_pieces_at_hidden_offsets_are_the_same_pieces(axis):
+    x, sizes = normal(0, 7, 7), [2, 0, 1, 3, 1]
+    assert_same(jax.jit(lambda x: pieces.split(x, sizes, axis))(x), list(lax.split(x, sizes, axis)))
+    assert_same(
+        jax.jit(lambda x: pieces.unstack(None, x, axis=axis))(x), list(jax.numpy.unstack(x, axis=axis))
+    )
