@@ -63,8 +63,10 @@ def fetch_rows(
     total = sum(piece.length for piece in pieces)
     if fill is None or (min(starts) >= 0 and max(starts) + length <= total):
         return rows
-    row = lax.broadcasted_iota(np.int32, rows.shape, axis) + mine(starts, axis_name)
-    return jnp.where((row >= 0) & (row < total), rows, jnp.asarray(fill, rows.dtype))
+    # The search traces this for every choice, and `lax` traces several times faster than `jnp`.
+    row = lax.add(lax.iota(np.int32, length), mine(starts, axis_name))
+    is_real = lax.bitwise_and(lax.ge(row, np.int32(0)), lax.lt(row, np.int32(total)))
+    return lax.select(lax.broadcast_in_dim(is_real, rows.shape, [axis]), rows, lax.full_like(rows, fill))
 
 
 def _runs(sizes: list[int], pieces: Sequence[Piece], starts: Sequence[int], length: int) -> Iterator[_Run]:

@@ -73,7 +73,8 @@ def mine(by_rank: Sequence[int] | np.ndarray | dict[int, Any], axis_name: AxisNa
     table = np.asarray(by_rank, np.int32)
     if (table == table[0]).all():
         return table[0]
-    return lax.dynamic_index_in_dim(jnp.asarray(table), lax.axis_index(axis_name), keepdims=False)
+    rank = lax.axis_index(axis_name)
+    return lax.dynamic_index_in_dim(table, rank, keepdims=False, allow_negative_indices=False)
 
 
 def rows_at(x: Any, start: Any, length: int, axis: int) -> jax.Array:

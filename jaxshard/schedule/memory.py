@@ -103,6 +103,8 @@ def _overwritten(step: Step) -> list[tuple[Buffer, Buffer]]:
 
 def _scratch(step: Step) -> int:
     """What a step holds while it runs, beside its operands and results."""
+    if step.name == "map" and step.trips == 1:  # inlined, so its totals take no room until they are made
+        return max(usage(step.bodies[0], (), False).peak - sum(buffer.nbytes for buffer in step.outputs), 0)
     if step.bodies:
         return max(usage(body, range(len(body.outputs)), False).peak for body in step.bodies)
     joins_pieces = step.hop is None or step.hop.kind == "all_to_all"
