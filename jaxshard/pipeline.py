@@ -71,7 +71,7 @@ def _best_alternative(program: Program, problem: Problem, report: Callable[[str]
     report("searching")
     best = _searched(program, (), problem, catalog)
     for name, alternative in ALTERNATIVES.items():
-        if problem.machine.grid.names and (changed := alternative(best.program)) is not best.program:
+        if (changed := alternative(best.program)) is not best.program:
             report(f"trying {name}")
             candidate = _searched(changed, (*best.alternatives, name), problem, catalog)
             best = candidate if candidate.beats(best) else best

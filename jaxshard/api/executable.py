@@ -86,7 +86,8 @@ def compiled_peak(compiled: Any) -> int:
 
 
 def _function(planned: Planned) -> Callable[..., list[Any]]:
-    schedule = tuned_for_xla(planned.compilation.schedule, _in_place(planned).values(), _is_on_cpu(planned))
+    schedule, machine = planned.compilation.schedule, planned.compilation.problem.machine
+    schedule = tuned_for_xla(schedule, machine, _in_place(planned).values(), _is_on_cpu(planned))
     mapped, avals = emit(schedule, planned.mesh), planned.task.traced.closed.out_avals
 
     def run(*arrays: Any) -> list[Any]:

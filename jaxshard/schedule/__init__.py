@@ -22,10 +22,10 @@ def improve(schedule: Schedule, machine: Machine, exchange_groups: int | None) -
     return everywhere(schedule, lambda region: merge_collectives(region, machine))
 
 
-def tuned_for_xla(schedule: Schedule, in_place: Iterable[int], is_on_cpu: bool) -> Schedule:
+def tuned_for_xla(schedule: Schedule, machine: Machine, in_place: Iterable[int], is_on_cpu: bool) -> Schedule:
     """The same steps, spelled so that XLA copies less. The `in_place` arguments may be overwritten."""
     schedule = everywhere(carrying_stacks(schedule, in_place), paired_sweeps)
-    return everywhere(schedule, respelled) if is_on_cpu else schedule
+    return everywhere(schedule, lambda region: respelled(region, machine)) if is_on_cpu else schedule
 
 
 def everywhere(schedule: Schedule, change: Callable[[Schedule], Schedule]) -> Schedule:

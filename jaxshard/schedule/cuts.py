@@ -41,9 +41,11 @@ class Cut(NamedTuple):
 
 
 class Cutter:
-    def __init__(self, machine: Machine, count: int) -> None:
+    """With `adds`, a step may add each block's part to its first operand, whose state is then PENDING."""
+
+    def __init__(self, machine: Machine, count: int, adds: bool = False) -> None:
         self.machine, self.count = machine, count
-        self._site_cuts = functools.cache(lambda site, count: list(_site_cuts(site, count, machine)))
+        self._site_cuts = functools.cache(lambda site, count: list(_site_cuts(site, count, machine, adds)))
 
     def cut(self, step: Step, dims: dict[int, int], stripes: int = 1) -> Cut | None:
         """The cut with these dimensions for some of the operands and results, by position."""
@@ -85,13 +87,14 @@ class Cutter:
         return [Cut((dim, dim), run, seconds, (stripes, stripes_after))]
 
 
-def _site_cuts(site: Site, count: int, machine: Machine) -> Iterator[Cut]:
+def _site_cuts(site: Site, count: int, machine: Machine, adds: bool) -> Iterator[Cut]:
     grid, operands = Grid((*site.grid.names, _BLOCKS), (*site.grid.sizes, count)), len(site.op.inputs)
     choices = Choices(site.op, site.rule, dataclasses.replace(machine, grid=grid))
+    first = int(adds and site.rule.accumulator == 0)
     present = np.array([layout.states(site.grid) for layout in site.layouts], np.int8)
     for choice in np.flatnonzero((choices.states[:, :, :-1] == present[:, None]).all((0, 2))).tolist():
         way, finer = choices.ways[choices.picks[choice, -1]], choices.site(choice)
-        if way.exchanges or PENDING in way.states[:operands] or WHOLE in way.states[operands:]:
+        if way.exchanges or PENDING in way.states[first:operands] or WHOLE in way.states[operands:]:
             continue
         cut = Cut(way.states, functools.partial(_run_block, finer), float(choices.compute_seconds[choice]))
         if site.rule.run is None or _runs_alone(finer, None, site.grid):

@@ -11,6 +11,7 @@ from jaxshard.simplify.chains import stack_chains
 from jaxshard.simplify.fourier import separate_transform
 from jaxshard.simplify.frames import align_stencils
 from jaxshard.simplify.hints import add_hints
+from jaxshard.simplify.increments import add_in_place
 from jaxshard.simplify.indexing import counting_index, spliced_slices, static_position
 from jaxshard.simplify.loops import independent_trips
 from jaxshard.simplify.precision import widen_half_sums
@@ -30,6 +31,7 @@ ALTERNATIVES: dict[str, Callable[[Program], Program]] = {
     "half spectra": where_named(["real"], halve_spectrum),
     "separated transforms": where_named(["fft"], separate_transform),
     "transforms separated again": where_named(["fft"], separate_transform),
+    "additions in place": where_named(["scatter"], add_in_place),
 }
 
 

@@ -123,10 +123,10 @@ class Runner:
             if handle in roles.trained:
                 handle.check_room(ids, self._paths[own[0]])
                 slots[handle] = np.arange(len(ids))
-                caches |= {i: _padded(rows[fields[i]], handle.cache_height, 0) for i in own}
+                caches |= {i: _padded(rows[fields[i]], handle.cache_height) for i in own}
             else:
                 slots[handle] = np.full(len(ids), ABSENT)
-                missing |= {i: _padded(rows[fields[i]], sizes[handle], 0) for i in own}
+                missing |= {i: _padded(rows[fields[i]], sizes[handle]) for i in own}
                 caches |= {i: handle.cache.arrays[fields[i]] for i in own}
         arguments = self._arguments(arrays, caches, sizes, slots, missing, lookups)
         self._step(sizes).check(*arguments, tolerance=tolerance)
@@ -198,7 +198,9 @@ class Runner:
         missing: Mapping[int, np.ndarray],
         lookups: Lookups,
     ) -> tuple[Any, ...]:
-        padded = [_padded(slots[h].astype(np.int32), sizes[h], h.cache_height) for h in self._order]
+        # Spare slots lie past the cache's end, and are distinct like the others.
+        spare = lambda handle: handle.cache_height + np.arange(sizes[handle] - len(slots[handle]))
+        padded = [np.concatenate([slots[h], spare(h)], dtype=np.int32) for h in self._order]
         given = [caches.get(i, array) for i, array in enumerate(arrays)]
         return self.roles.arguments(given, padded, missing, lookups.extras)
 
@@ -217,8 +219,8 @@ def _on_host(array: Any) -> Any:
     return copy if copy.dtype.kind in "iu" else copy.astype(jax.dtypes.canonicalize_dtype(copy.dtype))
 
 
-def _padded(array: np.ndarray, size: int, fill: int) -> np.ndarray:
-    return np.concatenate([array, np.full((size - len(array), *array.shape[1:]), fill, array.dtype)])
+def _padded(array: np.ndarray, size: int) -> np.ndarray:
+    return np.concatenate([array, np.zeros((size - len(array), *array.shape[1:]), array.dtype)])
 
 
 def _completed(tree: Tree, partial: Any, absent: Mapping[int, Any]) -> Any:

@@ -69,7 +69,9 @@ def split_step(
         results = dict(zip(roles.computed, program(*plain, *working, *lookups["positions"])))
         for i, result in roles.updated.items():
             results[result] = (
-                arrays[i].at[slots[i]].set(results[result], mode="drop", wrap_negative_indices=False)
+                arrays[i]
+                .at[slots[i]]
+                .set(results[result], mode="drop", unique_indices=True, wrap_negative_indices=False)
             )
         return _tree_of(roles.results, results)
 

@@ -7,12 +7,15 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from jaxshard.hardware import Machine
 from jaxshard.schedule.cpu import pieces, transposes
+from jaxshard.schedule.cpu.bags import bags_in_blocks
 from jaxshard.schedule.merge import SharedLaunch
 from jaxshard.schedule.steps import Schedule, Step
 
 
-def respelled(schedule: Schedule) -> Schedule:
+def respelled(schedule: Schedule, machine: Machine) -> Schedule:
+    schedule = bags_in_blocks(schedule, machine)
     fusible = {buffer for step in schedule.steps if step.name != "dot_general" for buffer in step.inputs}
 
     def spelling(step: Step) -> Callable[..., Sequence[Any]] | None:
