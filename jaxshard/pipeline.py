@@ -17,7 +17,7 @@ from jaxshard.schedule.memory import Usage, usage
 from jaxshard.schedule.overlap import NoExchange
 from jaxshard.schedule.steps import Schedule
 from jaxshard.search import search
-from jaxshard.simplify import ALTERNATIVES
+from jaxshard.simplify import ALTERNATIVES, IMPROVEMENTS, REWRITES
 
 _WORTHWHILE = 0.98  # an alternative must take at most this share of the time
 
@@ -25,7 +25,7 @@ _WORTHWHILE = 0.98  # an alternative must take at most this share of the time
 @dataclass(eq=False)
 class Compilation:
     program: Program
-    alternatives: tuple[str, ...]  # the optional rewrites that `program` has been through
+    alternatives: tuple[str, ...]  # the named rewrites that `program` has been through
     problem: Problem
     decisions: Decisions
     schedule: Schedule
@@ -69,9 +69,13 @@ def _with_stacks_split(program: Program, problem: Problem) -> Problem:
 def _best_alternative(program: Program, problem: Problem, report: Callable[[str], None]) -> Compilation:
     catalog = Catalog(problem.machine)
     report("searching")
-    best = _searched(program, (), problem, catalog)
+    taken: tuple[str, ...] = ()
+    for name, improvement in IMPROVEMENTS.items():
+        if (changed := improvement(program)) is not program:
+            program, taken = changed, (*taken, name)
+    best = _searched(program, taken, problem, catalog)
     for name, alternative in ALTERNATIVES.items():
-        if (changed := alternative(best.program)) is not best.program:
+        if problem.machine.grid.names and (changed := alternative(best.program)) is not best.program:
             report(f"trying {name}")
             candidate = _searched(changed, (*best.alternatives, name), problem, catalog)
             best = candidate if candidate.beats(best) else best
@@ -79,7 +83,7 @@ def _best_alternative(program: Program, problem: Problem, report: Callable[[str]
 
 
 def with_alternatives(program: Program, names: Sequence[str]) -> Program:
-    return functools.reduce(lambda so_far, name: ALTERNATIVES[name](so_far), names, program)
+    return functools.reduce(lambda so_far, name: REWRITES[name](so_far), names, program)
 
 
 def scheduled(

@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 
 import jaxshard
 from jaxshard.api.checking import compare
-from jaxshard.simplify import ALTERNATIVES, simplify
+from jaxshard.simplify import REWRITES, simplify
 from jaxshard.trace import to_jaxpr, to_program
 
 # With free links, splitting pays even for the small arrays of a test.
@@ -43,9 +43,9 @@ def split_like_one_device(fn, *args, tolerance=1e-4, **options):
 
 
 def applies(name, fn, *args):
-    """Whether an optional rewrite changes the program. Asserts that the results stay."""
+    """Whether a named rewrite changes the program. Asserts that the results stay."""
     program, _ = simplify(to_program(to_jaxpr(fn, *args)))
-    changed = ALTERNATIVES[name](program)
+    changed = REWRITES[name](program)
     if changed is not program:
         assert_same(jax.jit(changed.__call__)(*args), jax.tree.leaves(jax.jit(fn)(*args)))
     return changed is not program

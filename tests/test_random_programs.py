@@ -20,7 +20,7 @@ from jaxshard.pipeline import scheduled, with_alternatives
 from jaxshard.problem import Boundary, Problem
 from jaxshard.rules.catalog import Catalog
 from jaxshard.search.graph import Graph
-from jaxshard.simplify import ALTERNATIVES, simplify
+from jaxshard.simplify import REWRITES, simplify
 from jaxshard.trace import to_jaxpr, to_program
 
 MESHES = [(2,), (3,), (4,), (8,), (2, 2), (2, 3), (3, 2), (2, 4), (2, 2, 2), (2, 1, 3)]
@@ -191,7 +191,7 @@ def test_a_random_plan_gives_one_devices_results(block, mesh_shape, seed):
     rng, mesh, fn = np.random.default_rng(seed), mesh_of(*mesh_shape), as_function(block)
     shape = rng.choice([4, 5, 6, 7, 8, 12], 2)
     args = [rng.integers(-3, 4, shape).astype(np.float32) for _ in range(2)]
-    alternatives = tuple(name for name in ALTERNATIVES if rng.random() < 0.5)
+    alternatives = tuple(name for name in REWRITES if rng.random() < 0.5)
     program = with_alternatives(simplify(to_program(to_jaxpr(fn, *args)))[0], alternatives)
     problem = Problem(Boundary(), Machine.of(FREE_LINKS, Grid.of(mesh)))
     catalog = Catalog(problem.machine)

@@ -40,21 +40,18 @@ def _shifts(op: Op, *, offsets: Sequence[Shape]) -> Rule:
             fetch = functools.partial(fetch_window, site, 0, framed, dim, step=rows)
             sides = ((-max(steps), max(steps)), (rows, -min(steps)))
             before, after = ([fetch(start, length=length)] if length else [] for start, length in sides)
-            halos[dim], framed = (
-                _Halos(before, after, max(steps)),
-                lax.concatenate([*before, framed, *after], dim),
-            )
+            halos[dim] = _Halos(before, after, max(steps))
+            framed = lax.concatenate([*before, framed, *after], dim)
 
         def shifted(offset: Shape) -> Any:
             """Slices of `framed` would make XLA store it. Joined where they are read, the parts fuse."""
-            result, starts = x, {}
+            result, starts = x, dict[int, int]()
             for dim, (before, after, depth) in halos.items():
-                cut = lambda parts: [_cropped(part, starts, x.shape) for part in parts]
-                result = _rows_of([*cut(before), result, *cut(after)], depth - offset[dim], x.shape[dim], dim)
+                first, last = ([_cropped(part, starts, x.shape) for part in side] for side in (before, after))
+                result = _rows_of([*first, result, *last], depth - offset[dim], x.shape[dim], dim)
                 starts[dim] = depth - offset[dim]
-            return shifts(
-                result, offsets=[tuple(0 if d in halos else rows for d, rows in enumerate(offset))]
-            )[0]
+            within = tuple(0 if dim in halos else rows for dim, rows in enumerate(offset))
+            return shifts(result, offsets=[within])[0]
 
         return list(map(shifted, offsets))
 

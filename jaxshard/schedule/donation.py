@@ -32,6 +32,8 @@ def is_updated_in_part(schedule: Schedule, arguments: Iterable[int]) -> bool:
     for step in schedule.steps:
         if step.work is Work.UPDATE and step.inputs[0] in owned:
             return True
+        if step.name == "reshape" and step.inputs[0] in owned:
+            owned.update(step.outputs)
         inside = [i for i, buffer in enumerate(step.inputs[step.name == "cond" :]) if buffer in owned]
         if (
             inside

@@ -54,6 +54,8 @@ def usage(schedule: Schedule, in_place: Collection[int], counts_arguments: bool 
             last[buffer] = max(last.get(buffer, 0), runs_at)
         if step.bodies or step.transfers:
             scratch[number] = _scratch(step)
+        if step.name == "reshape" and step.outputs[0] in counted:
+            counted.update(step.inputs)
         if is_stored:
             reused = {new: old for old, new in _overwritten(step) if last[old] == number}
             counted.update(

@@ -21,9 +21,13 @@ from jaxshard.simplify.sparse import RowUpdate, update_by_rows
 from jaxshard.simplify.spectra import halve_spectrum
 from jaxshard.simplify.stencils import share_halos, slice_of_padding
 
-# Rewrites that pay on some meshes only. The pipeline keeps each if the search then finds a faster plan.
-# A saved plan names those that it took, and replays only on the same operations. So what `simplify` and
-# these names give must not change: a new rewrite joins under a new name.
+# A saved plan names the rewrites that it took, and replays only on the same operations. So what `simplify`
+# and these names give must not change: a new rewrite joins under a new name.
+# The pipeline takes each of these wherever it applies.
+IMPROVEMENTS: dict[str, Callable[[Program], Program]] = {
+    "additions in place": where_named(["scatter"], add_in_place),
+}
+# These pay on some meshes only. The pipeline keeps each if the search then finds a faster plan.
 ALTERNATIVES: dict[str, Callable[[Program], Program]] = {
     "independent trips": where_named(["scan"], independent_trips),
     "aligned stencils": align_stencils,
@@ -31,8 +35,8 @@ ALTERNATIVES: dict[str, Callable[[Program], Program]] = {
     "half spectra": where_named(["real"], halve_spectrum),
     "separated transforms": where_named(["fft"], separate_transform),
     "transforms separated again": where_named(["fft"], separate_transform),
-    "additions in place": where_named(["scatter"], add_in_place),
 }
+REWRITES = IMPROVEMENTS | ALTERNATIVES
 
 
 def simplify(program: Program) -> tuple[Program, tuple[RowUpdate, ...]]:

@@ -15,6 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxshard.api import meshes, placing
 from jaxshard.errors import ShardingError
 from jaxshard.tables import records as layout
+from jaxshard.tables.index import ABSENT
 from jaxshard.tables.records import Field
 
 _ROWS_A_MOVE = 4096  # every move has one size, so that it is compiled once
@@ -40,6 +41,15 @@ class Cache:
         self.height, self.sharding = height, row_sharding(mesh, height)
         with jax.set_mesh(None):
             self.arrays = [_noise(self.sharding, height, field, i) for i, field in enumerate(fields)]
+        # Slots fill in order. Shuffled within each worker's part, a batch's rows fall evenly on the devices.
+        self._rows = np.arange(height, dtype=np.int32)
+        if jax.local_device_count() > 1:
+            for part in np.split(self._rows, jax.process_count()):
+                np.random.RandomState(0).shuffle(part)  # the same in every version of NumPy
+
+    def rows_of(self, slots: np.ndarray) -> np.ndarray:
+        """Where in the arrays these slots lie. `ABSENT` stays so."""
+        return np.where(slots == ABSENT, ABSENT, self._rows[slots])
 
     def move_to(self, mesh: Mesh) -> None:
         if mesh == self.sharding.mesh:
@@ -90,8 +100,8 @@ class Cache:
     def _moves(self, slots: np.ndarray) -> Iterator[tuple[list[tuple[Any, slice]], np.ndarray]]:
         """For each move, which slots each shard has in it and where; and the shards' own numbers for them."""
         (block,) = self.sharding.shard_shape((self.height,))
-        shards = self.height // block
-        size, homes = min(block, max(_ROWS_A_MOVE // shards, 256)), slots // block
+        shards, rows = self.height // block, self._rows[slots]
+        size, homes = min(block, max(_ROWS_A_MOVE // shards, 256)), rows // block
         parts = np.split(
             np.argsort(homes, kind="stable"), np.cumsum(np.bincount(homes, minlength=shards))[:-1]
         )
@@ -99,7 +109,7 @@ class Cache:
             runs, at = [], np.full(shards * size, block, np.int32)
             for shard, part in enumerate(part[first : first + size] for part in parts):
                 places = slice(shard * size, shard * size + len(part))
-                at[places] = slots[part] % block
+                at[places] = rows[part] % block
                 runs.append((part if shards > 1 else slice(first, first + size), places))
             yield runs, at
 

@@ -73,7 +73,13 @@ class Lookups:
     """What the host works out for one batch."""
 
     ids: dict[Handle, np.ndarray]  # distinct and sorted
-    extras: list[np.ndarray]  # the positions of each access, then the exact values that the devices use
+    accesses: list[tuple[Handle, Access, np.ndarray, np.ndarray]]  # with the indices, and their ids' numbers
+    given: list[np.ndarray]  # the exact values that the devices use
+
+    def extras(self, places: Mapping[Handle, np.ndarray]) -> list[np.ndarray]:
+        """Each access's indices, with each id's place in the working set instead of it; then `given`."""
+        positions = [_with_rows(a, indices, places[h].take(found)) for h, a, indices, found in self.accesses]
+        return positions + self.given
 
 
 class Rewrite:
@@ -126,15 +132,15 @@ class Rewrite:
     def lookups(self, sources: Sequence[Any]) -> Lookups:
         """From the host's copies of the arguments that `sources` lists."""
         read = self._slice.run({self._program.inputs[i]: x for i, x in zip(self.sources, sources)})
-        ids, positions = {}, {}
+        ids, accesses = {}, {}
         for handle in self.counts:
             keys = [key for key in self._accesses if key[0] is handle]
             lists = [self._ids(*key, read(key[1].indices)) for key in keys]
             ids[handle], inverse = distinct(np.concatenate([np.empty(0, np.int64), *lists]))
             for key, part in zip(keys, np.split(inverse, np.cumsum(list(map(len, lists))))):
-                positions[key] = _with_rows(key[1], read(key[1].indices), part)
+                accesses[key] = (*key, read(key[1].indices), part)
         given = [host.narrowed(read(value), value, user).copy() for value, user in self._given.items()]
-        return Lookups(ids, [*(positions[key] for key in self._accesses), *given])
+        return Lookups(ids, [accesses[key] for key in self._accesses], given)
 
     def _ids(self, handle: Handle, access: Access, indices: np.ndarray) -> np.ndarray:
         ids = (indices if access.component is None else indices[..., access.component]).reshape(-1)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import math
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -28,8 +27,7 @@ from jaxshard.tables.index import ABSENT
 from jaxshard.tables.rewrite import Lookups, Rewrite
 from jaxshard.tables.split import Roles, split_step
 from jaxshard.tables.table import handles_in, wrap
-
-_ALWAYS_ROOM = 2048  # ids: for no more than these, a working set has room for every one to be distinct
+from jaxshard.tables.working import Arrangement, WorkingSet
 
 
 class Runner:
@@ -40,7 +38,12 @@ class Runner:
         self._leaves: dict[Handle, list[int]] = {}
         for i, handle in roles.handles.items():
             self._leaves.setdefault(handle, []).append(i)
-        self._sizes = dict.fromkeys(self._order, 0)
+        last = reversed(options.plan.arguments if options.plan else ())  # the slots end the arguments
+        planned = {handle: leaf.shape for handle, leaf in zip(reversed(self._order), last)}
+        self._sets = {
+            handle: WorkingSet(handle, count, handle in roles.trained, mesh, planned.get(handle))
+            for handle, count in rewrite.counts.items()
+        }
         self._steps: dict[tuple[int, ...], Parallelized] = {}
         self._latest: tuple[list[np.ndarray], Lookups] | None = None
 
@@ -50,18 +53,22 @@ class Runner:
         lookups = self._lookups(arrays)
         for handle in trained:
             handle.check_room(lookups.ids[handle], self._paths[self._leaves[handle][0]])
-        sizes, slots = self._sizes_for(lookups), {}
+        slots, arranged = {}, {}
         missing: dict[int, np.ndarray] = {}
         for handle in self._order:
             handle.cache.move_to(self._with_devices())
             ids = lookups.ids[handle]
             slots[handle] = handle.load(ids) if handle in trained else handle.directory.find(ids)
+            arranged[handle] = self._sets[handle].arrange(handle.cache.rows_of(slots[handle]))
             if handle not in trained:
-                missing |= self._missing(handle, ids, slots[handle] == ABSENT, sizes[handle], fields)
+                is_missing = slots[handle] == ABSENT
+                rows = records.unpack(handle.read_store(ids[is_missing]), handle.backing.fields)
+                places, size = arranged[handle].places[is_missing], self._sets[handle].size
+                missing |= {i: _placed(rows[fields[i]], places, size) for i in self._used(handle)}
         caches = {i: handle.cache.arrays[fields[i]] for i, handle in roles.handles.items()}
-        arguments = self._arguments(arrays, caches, sizes, slots, missing, lookups)
+        arguments = self._arguments(arrays, caches, arranged, missing, lookups)
         waited = time.perf_counter() - start
-        results = dict(zip(roles.computed, jax.tree.leaves(self._step(sizes)(*arguments))))
+        results = dict(zip(roles.computed, jax.tree.leaves(self._current_step()(*arguments))))
         for handle in trained:
             own = [i for i in self._leaves[handle] if i in roles.updated]
             handle.updated(
@@ -91,10 +98,10 @@ class Runner:
 
     def plan(self, arrays: Sequence[Any]) -> Plan:
         """For a batch whose ids are all distinct."""
-        roles, sizes = self.roles, {handle: self._largest(handle) for handle in self._order}
+        roles, sizes = self.roles, {handle: rows.largest for handle, rows in self._sets.items()}
         structs = structs_of(arrays, roles.structure)
         given = [struct if i in roles.handles else x for i, (x, struct) in enumerate(zip(arrays, structs))]
-        slots = [jax.ShapeDtypeStruct((size,), jnp.int32) for size in sizes.values()]
+        slots = [jax.ShapeDtypeStruct(rows.shape(rows.largest), jnp.int32) for rows in self._sets.values()]
         missing = {
             i: jax.ShapeDtypeStruct((sizes[roles.handles[i]], *given[i].shape[1:]), given[i].dtype)
             for i in roles.used
@@ -115,21 +122,22 @@ class Runner:
     def check(self, arrays: Sequence[Any], tolerance: float | None) -> None:
         """Runs on caches of its own, which hold the rows that the batch looks up."""
         roles, fields, lookups = self.roles, self._fields(arrays), self._lookups(arrays)
-        sizes, slots = self._sizes_for(lookups), {}
+        arranged = {}
         missing: dict[int, np.ndarray] = {}
         caches: dict[int, Any] = {}
         for handle, ids in lookups.ids.items():
-            rows, own = handle.read(ids), [i for i in self._leaves[handle] if i in roles.used]
+            rows, own, working = handle.read(ids), self._used(handle), self._sets[handle]
             if handle in roles.trained:
                 handle.check_room(ids, self._paths[own[0]])
-                slots[handle] = np.arange(len(ids))
-                caches |= {i: _padded(rows[fields[i]], handle.cache_height) for i in own}
+                at = np.arange(handle.cache_height).reshape(working.groups, -1).T.ravel()[: len(ids)]
+                arranged[handle] = working.arrange(at)
+                caches |= {i: _placed(rows[fields[i]], at, handle.cache_height) for i in own}
             else:
-                slots[handle] = np.full(len(ids), ABSENT)
-                missing |= {i: _padded(rows[fields[i]], sizes[handle]) for i in own}
+                arranged[handle] = working.arrange(np.full(len(ids), ABSENT))
+                missing |= {i: _placed(rows[fields[i]], arranged[handle].places, working.size) for i in own}
                 caches |= {i: handle.cache.arrays[fields[i]] for i in own}
-        arguments = self._arguments(arrays, caches, sizes, slots, missing, lookups)
-        self._step(sizes).check(*arguments, tolerance=tolerance)
+        arguments = self._arguments(arrays, caches, arranged, missing, lookups)
+        self._current_step().check(*arguments, tolerance=tolerance)
 
     def _fields(self, arrays: Sequence[Any]) -> dict[int, int]:
         fields: dict[int, int] = {}
@@ -151,58 +159,31 @@ class Runner:
             self._latest = sources, self.rewrite.lookups(sources)
         return self._latest[1]
 
-    def _largest(self, handle: Handle) -> int:
-        """Unless it holds the whole table, a working set has a spare row that stands for all the others."""
-        most = self.rewrite.counts[handle]
-        most = min(most, handle.cache_height) if handle in self.roles.trained else most
-        return min(self._rounded(most + 1), handle.height)
+    def _used(self, handle: Handle) -> list[int]:
+        return [i for i in self._leaves[handle] if i in self.roles.used]
 
-    def _rounded(self, size: int) -> int:
-        return size + -size % self._mesh.size
-
-    def _sizes_for(self, lookups: Lookups) -> dict[Handle, int]:
-        """Each size is compiled anew, so one only grows, and then by more than it must."""
-        for handle, ids in lookups.ids.items():
-            if len(ids) >= self._sizes[handle]:
-                roomy = max(int(1.1 * len(ids) + 8 * math.sqrt(len(ids))), 3 * self._sizes[handle] // 2)
-                size = (
-                    self._rounded(max(roomy, _ALWAYS_ROOM)) if self._options.plan is None else handle.height
-                )
-                self._sizes[handle] = min(size, self._largest(handle))
-        return self._sizes
+    def _current_step(self) -> Parallelized:
+        return self._step({handle: rows.size for handle, rows in self._sets.items()})
 
     def _step(self, sizes: Mapping[Handle, int]) -> Parallelized:
         if (key := tuple(sizes.values())) not in self._steps:
-            program = self.rewrite.program(sizes)
-            self._steps[key] = split_step(
-                self._name, self.roles, program, self._order, self._options, self._mesh
-            )
+            program, options = self.rewrite.program(sizes), self._options
+            if any(sizes[handle] > rows.largest for handle, rows in self._sets.items()):
+                options = dataclasses.replace(options, plan=None)  # a saved plan has no room for this batch
+            self._steps[key] = split_step(self._name, self.roles, program, self._order, options, self._mesh)
         return self._steps[key]
-
-    def _missing(
-        self, handle: Handle, ids: np.ndarray, is_missing: np.ndarray, size: int, fields: Mapping[int, int]
-    ) -> dict[int, np.ndarray]:
-        rows, found = records.unpack(handle.read_store(ids[is_missing]), handle.backing.fields), {}
-        for i in self._leaves[handle]:
-            if i in self.roles.used:
-                found[i] = np.zeros((size, *rows[fields[i]].shape[1:]), rows[fields[i]].dtype)
-                found[i][: len(ids)][is_missing] = rows[fields[i]]
-        return found
 
     def _arguments(
         self,
         arrays: Sequence[Any],
         caches: Mapping[int, Any],
-        sizes: Mapping[Handle, int],
-        slots: Mapping[Handle, np.ndarray],
+        arranged: Mapping[Handle, Arrangement],
         missing: Mapping[int, np.ndarray],
         lookups: Lookups,
     ) -> tuple[Any, ...]:
-        # Spare slots lie past the cache's end, and are distinct like the others.
-        spare = lambda handle: handle.cache_height + np.arange(sizes[handle] - len(slots[handle]))
-        padded = [np.concatenate([slots[h], spare(h)], dtype=np.int32) for h in self._order]
         given = [caches.get(i, array) for i, array in enumerate(arrays)]
-        return self.roles.arguments(given, padded, missing, lookups.extras)
+        extras = lookups.extras({handle: found.places for handle, found in arranged.items()})
+        return self.roles.arguments(given, [arranged[h].rows for h in self._order], missing, extras)
 
     def _with_devices(self) -> Mesh:
         if not isinstance(self._mesh, Mesh):
@@ -219,8 +200,10 @@ def _on_host(array: Any) -> Any:
     return copy if copy.dtype.kind in "iu" else copy.astype(jax.dtypes.canonicalize_dtype(copy.dtype))
 
 
-def _padded(array: np.ndarray, size: int) -> np.ndarray:
-    return np.concatenate([array, np.zeros((size - len(array), *array.shape[1:]), array.dtype)])
+def _placed(rows: np.ndarray, places: np.ndarray, size: int) -> np.ndarray:
+    array = np.zeros((size, *rows.shape[1:]), rows.dtype)
+    array[places] = rows
+    return array
 
 
 def _completed(tree: Tree, partial: Any, absent: Mapping[int, Any]) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,11 +68,7 @@ def split_step(
         plain = [arrays[i] for i in present if i not in roles.handles]
         results = dict(zip(roles.computed, program(*plain, *working, *lookups["positions"])))
         for i, result in roles.updated.items():
-            results[result] = (
-                arrays[i]
-                .at[slots[i]]
-                .set(results[result], mode="drop", unique_indices=True, wrap_negative_indices=False)
-            )
+            results[result] = _written(arrays[i], slots[i], results[result])
         return _tree_of(roles.results, results)
 
     structure = roles.structure
@@ -90,12 +86,25 @@ def split_step(
 
 def _working_set(cache: jax.Array, slots: jax.Array, missing: jax.Array | None) -> jax.Array:
     """Spare rows hold 1, from which no optimizer makes a NaN."""
-    rows = cache.at[slots].get(mode="fill", fill_value=1, wrap_negative_indices=False)
-    return (
-        rows
-        if missing is None
-        else jnp.where(lax.broadcast_in_dim(slots < 0, rows.shape, (0,)), missing, rows)
-    )
+    read = lambda shard, at: shard.at[at].get(mode="fill", fill_value=1, wrap_negative_indices=False)
+    rows = _by_groups(read, cache, slots)
+    if missing is None:
+        return rows
+    return jnp.where(lax.broadcast_in_dim(slots.reshape(-1) < 0, rows.shape, (0,)), missing, rows)
+
+
+def _written(cache: jax.Array, slots: jax.Array, rows: jax.Array) -> jax.Array:
+    def write(shard: jax.Array, at: jax.Array, new: jax.Array) -> jax.Array:
+        return shard.at[at].set(new, mode="drop", unique_indices=True, wrap_negative_indices=False)
+
+    return _by_groups(write, cache, slots, rows)
+
+
+def _by_groups(fn: Callable[..., jax.Array], cache: jax.Array, slots: jax.Array, *rows: jax.Array) -> Any:
+    if slots.ndim == 1:
+        return fn(cache, slots, *rows)
+    grouped = lambda x: x.reshape(len(slots), -1, *x.shape[1:])
+    return lax.collapse(jax.vmap(fn)(grouped(cache), slots, *map(grouped, rows)), 0, 2)
 
 
 def _tree_of(tree: Tree, arrays: Mapping[int, Any]) -> Any:

@@ -21,7 +21,7 @@ from jaxshard.schedule.cuts import Cut, Cutter
 from jaxshard.schedule.steps import Buffer, Schedule, Step
 
 _ROWS = {"reduce_sum": 0, "scatter-add": 2}  # the operand that holds a row for every member
-_BLOCK = 1 << 20  # bytes
+_BLOCK = 1 << 19  # bytes
 _LEAST_BLOCKS = 4
 
 Chain = dict[Step, Cut]  # in order
@@ -39,9 +39,8 @@ def bags_in_blocks(schedule: Schedule, machine: Machine) -> Schedule:
         for dim, size in reversed(list(enumerate(rows.shape))):
             fewest = min(rows.nbytes // _BLOCK, size)
             count = next((n for n in range(fewest, 8 * fewest) if size % n == 0), 1)
-            if count >= _LEAST_BLOCKS and (
-                chain := _chain(end, dim, sole, Cutter(machine, count, adds=True))
-            ):
+            cutter = Cutter(machine, count, adds=True)
+            if count >= _LEAST_BLOCKS and (chain := _chain(end, dim, sole, cutter)):
                 replaced |= {**dict.fromkeys(chain), end: _looped(chain, count)}
                 break
     steps = filter(None, (replaced.get(step, step) for step in schedule.steps))

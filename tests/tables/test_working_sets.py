@@ -1,0 +1,69 @@
+"""Each device's part of a working set holds the rows that it caches."""
+
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from support import FREE_LINKS, integers, mesh_of, normal
+from table_support import (
+    ADAGRAD,
+    ARRAY,
+    DIM,
+    assert_trained_alike,
+    batches,
+    dense_result,
+    loss,
+    parallel,
+    state_of,
+    step_of,
+    train,
+)
+
+import jaxshard
+from jaxshard import Table
+
+TALL = normal(0, 20_000, DIM)
+
+
+def batch_of(ids):
+    return {"ids": np.reshape(ids, (-1, 3)), "y": np.ones(np.size(ids) // 3, np.float32)}
+
+
+def assert_trains_like_dense(step, table, data):
+    state, dense = train(step, state_of(table), data), train(jax.jit(step_of(ADAGRAD)), state_of(TALL), data)
+    assert_trained_alike(state, dense, np.arange(len(TALL)))
+    return state, dense
+
+
+@pytest.mark.parametrize("mesh", [(8,), (2, 4), (3,)], ids=str)
+def test_rows_in_groups_train_and_evaluate_like_dense_ones(mesh):
+    options = {"mesh": mesh_of(*mesh), "hardware": FREE_LINKS}
+    data = [batch_of(integers(seed, 6000, 3 * 1024)) for seed in range(4)]
+    state, dense = assert_trains_like_dense(parallel(**options), Table.from_array(TALL, 4008), data)
+    half_cached = batch_of(integers(9, 9000, 3 * 1024))
+    got = jaxshard.parallelize(loss, **options)(state[0], half_cached)
+    np.testing.assert_allclose(got, loss(dense[0], half_cached), rtol=1e-5)
+
+
+def test_only_a_devices_share_of_the_working_set_travels():
+    batch, row_bytes, cache_rows = batch_of(np.arange(3 * 4096)), 64 * 4, 1 << 18
+    params = {"items": Table(64, cache_rows=cache_rows), "w": np.ones(64, np.float32)}
+    plan = parallel(hardware="cpu").plan((params, ADAGRAD.init(params)), batch)
+    assert plan.wire_bytes < 0.5 * batch["ids"].size * row_bytes
+    assert plan.peak_bytes < 1.25 * 2 * cache_rows * row_bytes / 8
+
+
+def test_a_batch_that_lies_on_one_device_outgrows_a_saved_plan():
+    table, filling = Table.from_array(TALL, 4800), [batch_of(np.arange(600) + 600 * i) for i in range(8)]
+    plan = parallel(hardware=FREE_LINKS).plan(state_of(table), filling[0])
+    on_first_device = np.flatnonzero(table._handle.cache.rows_of(np.arange(4800)) < 600)
+    assert_trains_like_dense(parallel(plan=plan), table, [*filling, batch_of(on_first_device), filling[0]])
+    assert (table._handle.cache.rows_of(table._handle.directory.find(on_first_device)) < 600).all()
+
+
+@pytest.mark.skipif(jax.__version__ != "0.12.2", reason="a plan replays on the JAX that traced it")
+def test_a_saved_plan_with_one_group_still_runs():
+    """Never write this file again: it stands for those that users have."""
+    step = parallel(plan=Path(__file__).with_name("plan_with_one_group.json"))
+    assert_trained_alike(train(step, state_of(Table.from_array(ARRAY, 24)), batches()), dense_result())
