@@ -18,7 +18,7 @@ def _broadcast(x: np.ndarray, *, shape: Sequence[int], broadcast_dimensions: Seq
 
 
 # Integer results only: NumPy and XLA agree on those to the bit.
-_FOLDS: dict[str, Callable[..., Any]] = {
+FOLDS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "lt": np.less,
     "broadcast_in_dim": _broadcast,
@@ -43,9 +43,9 @@ class Builder:
 
     def add(self, op: Op) -> tuple[Value, ...]:
         """The values that stand for the results of `op`."""
-        if op.name in _FOLDS and _can_fold(op):
+        if op.name in FOLDS and _can_fold(op):
             with np.errstate(over="ignore"):
-                folded = _FOLDS[op.name](*(v.constant for v in op.inputs), **op.params)
+                folded = FOLDS[op.name](*(v.constant for v in op.inputs), **op.params)
             return (self.constant(np.asarray(folded).astype(op.outputs[0].dtype)),)
         # Two barriers with the same operands exist to keep two computations apart.
         if not (op.has_effects or op.regions or op.name == "optimization_barrier"):

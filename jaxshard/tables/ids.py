@@ -9,15 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxshard.builder import FOLDS
 from jaxshard.errors import ShardingError
 from jaxshard.program import Op, Value
 from jaxshard.simplify.sparse.rowwise import fill_of
 from jaxshard.tables.handle import HASH_HEIGHT
-
-
-def _broadcast(x: np.ndarray, *, shape: Sequence[int], broadcast_dimensions: Sequence[int], **_: Any) -> Any:
-    sizes = dict(zip(broadcast_dimensions, x.shape))
-    return np.broadcast_to(x.reshape([sizes.get(d, 1) for d in range(len(shape))]), shape)
 
 
 def _slice(x: np.ndarray, *, start_indices: Any, limit_indices: Any, strides: Any) -> Any:
@@ -40,8 +36,7 @@ _IN_NUMPY: dict[str, Callable[..., Any]] = {
     "select_n": lambda which, *cases: (
         np.where(which, cases[-1], cases[0]) if len(cases) < 3 else np.choose(which, cases, mode="clip")
     ),
-    "broadcast_in_dim": _broadcast,
-    "concatenate": lambda *parts, dimension: np.concatenate(parts, dimension),
+    **{name: FOLDS[name] for name in ("broadcast_in_dim", "concatenate")},
     "reshape": lambda x, *, new_sizes, dimensions, **_: np.reshape(
         x.transpose(dimensions) if dimensions else x, new_sizes
     ),

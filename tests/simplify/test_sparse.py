@@ -1,4 +1,5 @@
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +8,7 @@ import optax
 import pytest
 from jax import lax
 
-from jaxshard.simplify.sparse import update_by_rows
+from jaxshard.simplify.sparse import untouched, update_by_rows
 from jaxshard.trace import to_jaxpr, to_program
 
 ROWS = 200
@@ -44,7 +45,8 @@ def run(fn, *args):
 def rewritten(fn, *args, tolerance=1e-5, force=False):
     """Also checks that the results are those of `fn`."""
     program, leaves = traced(fn, *args)
-    sparse, report = update_by_rows(program, required=frozenset(program.inputs[:1] if force else ()))
+    with mock.patch.object(untouched, "ROWS_PER_ID", 0 if force else untouched.ROWS_PER_ID):
+        sparse, report = update_by_rows(program)
     assert sparse.inputs == program.inputs
     for got, expected in zip(run(sparse, *leaves), jax.tree.leaves(run(fn, *args)), strict=True):
         assert got.dtype == expected.dtype
@@ -236,7 +238,7 @@ def test_obstacle_inside_a_loop_is_reported():
     assert ["add changes rows" in update.obstacle for update in report] == [True, True]
 
 
-def test_many_ids_stay_dense_unless_required():
+def test_many_ids_stay_dense_for_speed_alone():
     program, _ = traced(training(optax.sgd(0.1)), (table(4, rows=10), optax.sgd(0.1).init(0)), IDS)
     same, (update,) = update_by_rows(program)
     assert same is program and update.table is program.inputs[0]

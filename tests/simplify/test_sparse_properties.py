@@ -1,5 +1,7 @@
 """Random optimizer chains and ids, against the dense step."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,7 @@ from hypothesis import strategies as st
 
 from jaxshard.simplify.accumulate import accumulate_in_place
 from jaxshard.simplify.rewriting import rewrite
-from jaxshard.simplify.sparse import update_by_rows
+from jaxshard.simplify.sparse import untouched, update_by_rows
 from jaxshard.trace import to_jaxpr, to_program
 
 mapped = lambda fn: optax.stateless(lambda updates, params: jax.tree.map(fn, updates, params))
@@ -66,7 +68,8 @@ def test_rows_match_the_dense_step(chain, rows, columns, lookups, seed):
         return jax.tree.leaves((optax.apply_updates(table, updates), state))
 
     program = to_program(to_jaxpr(step, *first, *draw_ids()))
-    sparse, report = update_by_rows(program, required=frozenset(program.inputs[:1]))
+    with mock.patch.object(untouched, "ROWS_PER_ID", 0):  # however many the ids
+        sparse, report = update_by_rows(program)
     assert report[0].table is program.inputs[0]
     assert report[0].by_rows or not MOVE_EVERY_ROW.keys().isdisjoint(chain)
     assert all(update.by_rows != bool(update.obstacle) for update in report)

@@ -38,7 +38,7 @@ def joined(groups: Iterable[Lookups]) -> Lookups:
 
 @dataclass
 class Analysis:
-    forced_heights: frozenset[int]  # tables with this many rows go by rows however many the ids
+    forced_heights: frozenset[int] = frozenset()  # tables this tall go by rows however many the ids
     producers: dict[Value, Op] = field(default_factory=dict)
     facts: dict[Value, Untouched] = field(default_factory=dict)
     lookups: dict[Value, Lookup] = field(default_factory=dict)

@@ -22,16 +22,11 @@ class RowUpdate:
     obstacle: str  # the line and operation that keep it dense
 
 
-def update_by_rows(
-    program: Program, required: frozenset[Value] = frozenset()
-) -> tuple[Program, tuple[RowUpdate, ...]]:
-    """An equal program that touches only the looked-up rows of each table where it can, and its report.
-
-    `required` inputs go by rows even where the ids are so many that dense would be faster.
-    """
+def update_by_rows(program: Program) -> tuple[Program, tuple[RowUpdate, ...]]:
+    """An equal program that touches only the looked-up rows of each table where it can, and its report."""
     if not _has_lookup(program):
         return program, ()
-    rewritten, analysis = _rewrite(program, frozenset(table.shape[0] for table in required if table.ndim))
+    rewritten, analysis = _rewrite(program)
     found = find_successors(program, analysis)
     return rewritten, tuple(
         _report(table, found[table], analysis) for table in program.inputs if table in found
@@ -50,8 +45,8 @@ def _report(table: Value, result: Value, analysis: Analysis) -> RowUpdate:
     return RowUpdate(table, False, f"{place}: {op.name} {reason}" if place else f"{op.name} {reason}")
 
 
-def _rewrite(program: Program, heights: frozenset[int]) -> tuple[Program, Analysis]:
-    analysis, ops = Analysis(heights), []
+def _rewrite(program: Program) -> tuple[Program, Analysis]:
+    analysis, ops = Analysis(), []
     for op in program.ops:
         analysis.visit(op)
         ops.append(_rewrite_regions(op, analysis) if op.regions else op)
@@ -74,7 +69,7 @@ def _rewrite_regions(op: Op, outer: Analysis) -> Op:
     for body in op.regions[first_body:]:
         operand = dict(zip(reversed(body.inputs), reversed(op.inputs)))
         carried = _carried(op, body)
-        region, inner = _rewrite(body, outer.forced_heights)
+        region, inner = _rewrite(body)
         regions.append(region)
         for output, result in zip(op.outputs[: op.params.get("carries")], body.outputs):
             root = inner.root(result)
