@@ -25,7 +25,7 @@ _WORTHWHILE = 0.98  # an alternative must take at most this share of the time
 @dataclass(eq=False)
 class Compilation:
     program: Program
-    alternatives: tuple[str, ...]  # the named rewrites that `program` has been through
+    rewrites: tuple[str, ...]  # the named rewrites that `program` has been through
     problem: Problem
     decisions: Decisions
     schedule: Schedule
@@ -77,36 +77,34 @@ def _best_alternative(program: Program, problem: Problem, report: Callable[[str]
     for name, alternative in ALTERNATIVES.items():
         if problem.machine.grid.names and (changed := alternative(best.program)) is not best.program:
             report(f"trying {name}")
-            candidate = _searched(changed, (*best.alternatives, name), problem, catalog)
+            candidate = _searched(changed, (*best.rewrites, name), problem, catalog)
             best = candidate if candidate.beats(best) else best
     return best
 
 
-def with_alternatives(program: Program, names: Sequence[str]) -> Program:
+def with_rewrites(program: Program, names: Sequence[str]) -> Program:
     return functools.reduce(lambda so_far, name: REWRITES[name](so_far), names, program)
 
 
 def scheduled(
     program: Program,
-    alternatives: tuple[str, ...],
+    rewrites: tuple[str, ...],
     problem: Problem,
     decisions: Decisions,
     catalog: Catalog,
     gap: float | None = None,
 ) -> Compilation:
     schedule = improve(build(program, decisions, catalog), problem.machine, problem.exchange_groups)
-    return Compilation(program, alternatives, problem, decisions, schedule, gap)
+    return Compilation(program, rewrites, problem, decisions, schedule, gap)
 
 
-def _searched(
-    program: Program, alternatives: tuple[str, ...], problem: Problem, catalog: Catalog
-) -> Compilation:
+def _searched(program: Program, rewrites: tuple[str, ...], problem: Problem, catalog: Catalog) -> Compilation:
     @functools.lru_cache(maxsize=2)
     def finish(decisions: Decisions) -> Compilation:
         try:
-            return scheduled(program, alternatives, problem, decisions, catalog)
+            return scheduled(program, rewrites, problem, decisions, catalog)
         except NoExchange as refusal:
-            plain = scheduled(program, alternatives, replace(problem, exchange_groups=1), decisions, catalog)
+            plain = scheduled(program, rewrites, replace(problem, exchange_groups=1), decisions, catalog)
             return replace(plain, refusal=refusal)
 
     decisions, gap = search(program, problem, catalog, lambda found: finish(found).usage.peak)

@@ -1,12 +1,17 @@
-"""Sizes and times as people write them."""
+"""Counts, sizes and times as people write them."""
 
 from __future__ import annotations
 
 import re
+from numbers import Integral
 
 from jaxshard.errors import ShardingError
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+def is_whole_number(number: object) -> bool:
+    return isinstance(number, Integral) and not isinstance(number, bool)
 
 
 def parse_bytes(size: float | str, name: str) -> int:

@@ -16,7 +16,7 @@ from support import FREE_LINKS, mesh_of
 from jaxshard.emit import emit
 from jaxshard.hardware import Machine
 from jaxshard.layout import PENDING, Grid
-from jaxshard.pipeline import scheduled, with_alternatives
+from jaxshard.pipeline import scheduled, with_rewrites
 from jaxshard.problem import Boundary, Problem
 from jaxshard.rules.catalog import Catalog
 from jaxshard.search.graph import Graph
@@ -192,7 +192,7 @@ def test_a_random_plan_gives_one_devices_results(block, mesh_shape, seed):
     shape = rng.choice([4, 5, 6, 7, 8, 12], 2)
     args = [rng.integers(-3, 4, shape).astype(np.float32) for _ in range(2)]
     alternatives = tuple(name for name in REWRITES if rng.random() < 0.5)
-    program = with_alternatives(simplify(to_program(to_jaxpr(fn, *args)))[0], alternatives)
+    program = with_rewrites(simplify(to_program(to_jaxpr(fn, *args)))[0], alternatives)
     problem = Problem(Boundary(), Machine.of(FREE_LINKS, Grid.of(mesh)))
     catalog = Catalog(problem.machine)
     graph = Graph(program, problem.boundary, catalog)

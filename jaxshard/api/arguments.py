@@ -39,6 +39,10 @@ class Tree(NamedTuple):
         others = tuple([(i, leaf) for i, leaf in enumerate(leaves) if not is_array(leaf)])
         return list(filter(is_array, leaves)), Tree(treedef, others)
 
+    @property
+    def array_count(self) -> int:
+        return self.treedef.num_leaves - len(self.others)
+
     def fill(self, arrays: Iterable[Any], keep_others: bool = True) -> Any:
         leaves = list(arrays)
         for position, leaf in self.others:

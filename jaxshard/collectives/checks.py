@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from numbers import Integral
 from typing import Any
 
 import jax
 
 from jaxshard.collectives.rounds import axes_of
 from jaxshard.errors import ShardingError
+from jaxshard.units import is_whole_number
 
 
 def manual_axes(routine: str) -> dict[str, int]:
@@ -42,7 +42,3 @@ def dimension(routine: str, name: str, dim: Any, x: Any, parts: int = 1) -> int:
             f"Pad it to {-(-x.shape[dim] // parts) * parts}."
         )
     return int(dim) % x.ndim
-
-
-def is_whole_number(number: Any) -> bool:
-    return isinstance(number, Integral) and not isinstance(number, bool)

@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxshard.collectives.checks import device_count, is_whole_number
+from jaxshard.collectives.checks import device_count
 from jaxshard.collectives.rounds import AxisName, axes_of, fewest_rounds, mine, permute, resized
 from jaxshard.errors import ShardingError
+from jaxshard.units import is_whole_number
 
 Ranks = Sequence[Sequence[int | None]]
 

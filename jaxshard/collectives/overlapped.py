@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxshard.collectives.blocks import Passage, added, block_of, run_in_blocks, with_block
-from jaxshard.collectives.checks import device_count, dimension, is_whole_number
+from jaxshard.collectives.checks import device_count, dimension
 from jaxshard.collectives.rounds import AxisName
 from jaxshard.errors import ShardingError
+from jaxshard.units import is_whole_number
 
 
 def pairwise_exchange(

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxshard.collectives.checks import device_count, dimension, is_whole_number
+from jaxshard.collectives.checks import device_count, dimension
 from jaxshard.collectives.rounds import AxisName, axes_of
 from jaxshard.errors import ShardingError
+from jaxshard.units import is_whole_number
 
 
 def ragged_all_to_all(

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxshard.errors import ShardingError
 from jaxshard.layout import Layout
-from jaxshard.pipeline import Compilation, scheduled, with_alternatives
+from jaxshard.pipeline import Compilation, scheduled, with_rewrites
 from jaxshard.problem import Decisions, Problem
 from jaxshard.program import Program, Value
 from jaxshard.rules.catalog import Catalog
@@ -22,7 +22,7 @@ def record(compilation: Compilation) -> dict[str, Any]:
     ops = [cases.setdefault(decisions.ops[op], len(cases)) for op in program.walk()]
     return {
         "program": fingerprint(program),
-        "alternatives": list(compilation.alternatives),
+        "alternatives": list(compilation.rewrites),
         "exchange_groups": compilation.problem.exchange_groups,
         "frugal": decisions.is_frugal,
         "inputs": list(map(number, decisions.inputs)),
@@ -37,9 +37,9 @@ def record(compilation: Compilation) -> dict[str, Any]:
 
 
 def replay(recipe: dict[str, Any], program: Program, problem: Problem, gap: float | None) -> Compilation:
-    """`program` is simplified, but has been through no alternatives."""
+    """`program` is simplified, but has been through no named rewrite."""
     try:
-        program = with_alternatives(program, recipe["alternatives"])
+        program = with_rewrites(program, recipe["alternatives"])
         if fingerprint(program) == recipe["program"]:
             names, decisions = tuple(recipe["alternatives"]), _decisions(recipe, program)
             return scheduled(program, names, problem, decisions, Catalog(problem.machine), gap)

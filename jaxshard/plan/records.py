@@ -14,7 +14,7 @@ class Leaf:
     dims: tuple[tuple[str, ...], ...]  # the mesh axes that split each dimension, major first
     layout: str  # such as `f32[512@data, 64]`
     bytes: int  # on one device
-    note: str  # "pinned", "as it arrived", "in place", "replaces <path>", or nothing
+    note: str  # such as "pinned", "as it arrived", "moved before each call", "in place" or "replaces <path>"
 
 
 @dataclass(frozen=True)

@@ -104,7 +104,9 @@ class Overlapper:
             return
         for count in range(2, min(devices, _MOST_GROUPS) + 1):
             if count == devices or (hop.kind == "all_to_all" and devices % count == 0):
-                kinds = _RINGS if self.groups else _KINDS if count == devices else _PAIRWISE
+                kinds = _KINDS if count == devices else _PAIRWISE
+                if self.groups:  # the user's number rules every all_to_all, so only rings are left to choose
+                    kinds = _RINGS
                 if hop.kind == "psum_scatter":
                     region = before_departure(
                         steps[max(i - _REACH, 0) : i + 1], hop, kinds, self.cutter(count)

@@ -18,6 +18,10 @@ from jaxshard.simplify.fourier import is_one_long_signal
 from jaxshard.simplify.reindexing import Reindexer
 from jaxshard.trace import inline
 
+# On the real axis these jump with the sign of the imaginary part's zero, which conjugation changes.
+_SEE_SIGNS = ("atan2", "bitcast_convert_type")
+_COMPLEX_CUTS = ("sqrt", "rsqrt", "log", "log1p", "pow", "asin", "acos", "atan", "asinh", "acosh", "atanh")
+
 
 class _Frequencies(NamedTuple):
     """The first `count` of 0, 1, 2, ..., or of 0, -1, -2, ..."""
@@ -49,6 +53,10 @@ class _Halves(Reindexer[_Frequencies]):
     def size(self, change: _Frequencies) -> int:
         return change.count
 
+    def is_leaf(self, value: Value, changes: tuple[_Frequencies | None, ...]) -> bool:
+        cuts = _COMPLEX_CUTS if jnp.issubdtype(value.dtype, jnp.complexfloating) else ()
+        return self.builder.made_by(value, *_SEE_SIGNS, *cuts) is not None
+
     def at_leaf(self, value: Value, changes: tuple[_Frequencies | None, ...]) -> Value:
         if found := self._of_real_signal(value, changes):
             self.has_real_signal = True
@@ -69,14 +77,11 @@ class _Halves(Reindexer[_Frequencies]):
         forward = self.builder.made_by(value, "fft")
         if forward is None or forward.params["fft_type"] != lax.FftType.FFT:
             return None
-        lengths, cast = (
-            tuple(forward.params["fft_lengths"]),
-            self.builder.made_by(forward.inputs[0], "convert_element_type"),
-        )
-        batch = value.ndim - len(lengths)
-        is_same_transform = [change is None for change in changes] == [
-            dim < batch for dim in range(value.ndim)
-        ] and self.shape(value, changes) == (*value.shape[:-1], value.shape[-1] // 2 + 1)
+        lengths = tuple(forward.params["fft_lengths"])
+        cast = self.builder.made_by(forward.inputs[0], "convert_element_type")
+        is_batch = [dim < value.ndim - len(lengths) for dim in range(value.ndim)]
+        is_halved = self.shape(value, changes) == (*value.shape[:-1], value.shape[-1] // 2 + 1)
+        is_same_transform = is_halved and [change is None for change in changes] == is_batch
         if cast is None or jnp.issubdtype(cast.inputs[0].dtype, jnp.complexfloating) or not is_same_transform:
             return None
 

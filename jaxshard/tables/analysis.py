@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from jaxshard.api import state
 from jaxshard.api.arguments import Structure
@@ -50,8 +51,7 @@ def analyse(
             )
     roles = Roles(structure, traced.results, dict(handles), [], updated, successors)
     rewrite = Rewrite(program, uses, [program.outputs[i] for i in roles.computed], [inputs[i] for i in wide])
-    roles.used.extend(map(inputs.index, rewrite.used))
-    return roles, rewrite
+    return replace(roles, used=list(map(inputs.index, rewrite.used))), rewrite
 
 
 def table_paths(structure: Structure) -> list[str]:

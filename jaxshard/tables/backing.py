@@ -10,10 +10,9 @@ import jax
 import numpy as np
 
 from jaxshard.errors import ShardingError
-from jaxshard.tables import records as layout
 from jaxshard.tables import stores, workers
 from jaxshard.tables.index import locate
-from jaxshard.tables.records import Field, FirstRows
+from jaxshard.tables.records import Field, FirstRows, complete, width
 from jaxshard.tables.stores.cached_store import CachedStore
 from jaxshard.tables.stores.memory_store import MemoryStore
 
@@ -101,12 +100,12 @@ class Backing:
 
     def fetch(self, ids: np.ndarray, may_exist: np.ndarray | np.bool_) -> np.ndarray:
         """The whole records of distinct sorted ids, made anew where there are none."""
-        records, lengths = self.store.get(ids, layout.width(self.fields))
+        records, lengths = self.store.get(ids, width(self.fields))
         if self._owed is not None:
             owed = self._owed[1]()
             at, is_wanted = locate(ids, self._owed[0])
             records[at[is_wanted], : owed.shape[1]], lengths[at[is_wanted]] = owed[is_wanted], owed.shape[1]
-        layout.complete(ids, records, lengths * may_exist, self.fields, self.first_rows)
+        complete(ids, records, lengths * may_exist, self.fields, self.first_rows)
         return records
 
     def owe(self, ids: np.ndarray, records: Callable[[], np.ndarray]) -> None:

@@ -14,9 +14,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxshard.api import meshes, placing
 from jaxshard.errors import ShardingError
-from jaxshard.tables import records as layout
 from jaxshard.tables.index import ABSENT
-from jaxshard.tables.records import Field
+from jaxshard.tables.records import Field, unpack, width
 
 _ROWS_A_MOVE = 4096  # every move has one size, so that it is compiled once
 
@@ -72,9 +71,9 @@ class Cache:
 
         @functools.cache
         def wait() -> np.ndarray:
-            records = np.empty((len(slots), layout.width(fields)), np.uint8)
+            records = np.empty((len(slots), width(fields)), np.uint8)
             for runs, arrays in moves:
-                for view, array in zip(layout.unpack(records, fields), map(_on_host, arrays)):
+                for view, array in zip(unpack(records, fields), map(_on_host, arrays)):
                     for part, places in runs:
                         view[part] = array[places]
             return records if is_mine.all() else records[is_mine]

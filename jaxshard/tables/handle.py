@@ -14,13 +14,12 @@ import numpy as np
 
 from jaxshard.api import placing
 from jaxshard.errors import ShardingError
-from jaxshard.tables import records as layout
 from jaxshard.tables import siblings, workers
 from jaxshard.tables.backing import Backing
 from jaxshard.tables.cache import Cache, default_mesh
 from jaxshard.tables.directory import Directory
 from jaxshard.tables.index import ABSENT, spread
-from jaxshard.tables.records import Field
+from jaxshard.tables.records import Field, unpack, width
 from jaxshard.tables.sightings import ENTRY, Sightings
 from jaxshard.tables.statistics import Statistics
 from jaxshard.tables.stores import SCAN_IDS
@@ -87,13 +86,13 @@ class Handle:
         """Every field of these distinct sorted ids, from whichever tier has them. Nothing changes."""
         slots = self.directory.find(ids)
         is_cached = slots != ABSENT
-        records = np.empty((len(ids), layout.width(self.backing.fields)), np.uint8)
+        records = np.empty((len(ids), width(self.backing.fields)), np.uint8)
         mine = self.cache.take(slots[is_cached], workers.is_mine(ids[is_cached]))()
         records[is_cached], records[~is_cached] = (
             _shared(ids[is_cached], mine),
             self.read_store(ids[~is_cached]),
         )
-        return layout.unpack(records, self.backing.fields)
+        return unpack(records, self.backing.fields)
 
     def read_store(self, ids: np.ndarray) -> np.ndarray:
         with workers.together(ids):
@@ -139,7 +138,7 @@ class Handle:
         with self._changing():
             self._write_back(room[directory.is_dirty[room]])
             directory.release(room)
-        self.cache.put(room, layout.unpack(records, self.backing.fields))
+        self.cache.put(room, unpack(records, self.backing.fields))
         with self._changing():
             directory.assign(missing, room)
         self.statistics.hits += len(ids) - len(missing)

@@ -20,6 +20,7 @@ from jaxshard.tables import ids as host
 from jaxshard.tables.handle import HASH_HEIGHT, Handle
 from jaxshard.tables.index import distinct
 from jaxshard.tables.uses import Access, Uses, access_of, tall_operands
+from jaxshard.trace import inline
 
 
 class _Shortener:
@@ -59,13 +60,20 @@ class _Shortener:
 
     def _on(self, handle: Handle, op: Op, tall: Sequence[Value]) -> Op:
         inputs = [self._shortened(handle, value) if value in tall else value for value in op.inputs]
-        if access := access_of(op):
-            indices = access.indices
-            dtype = indices.dtype if access.component is None else np.dtype(np.int32)
-            self.users.setdefault((handle, access), op)
-            positions = self.positions.setdefault((handle, access), Value(indices.shape, dtype))
-            inputs[1 if access.component is not None else -op.inputs[0].ndim] = positions
-        return dataclasses.replace(op, inputs=tuple(inputs))
+        if (access := access_of(op)) is None:
+            return dataclasses.replace(op, inputs=tuple(inputs))
+        self.users.setdefault((handle, access), op)
+        positions = self.positions.setdefault(
+            (handle, access), Value(access.indices.shape, _place_type(access))
+        )
+        if access.component is not None:
+            params = {**op.params, "indices_are_sorted": False}  # places are not in the order of the ids
+            return dataclasses.replace(op, inputs=(inputs[0], positions, *inputs[2:]), params=params)
+        first = len(inputs) - op.inputs[0].ndim
+        others = inputs[first + 1 :]
+        if positions.dtype != access.indices.dtype:
+            others = [*inline(self.builder, op.source, lambda *xs: [x.astype(np.int32) for x in xs], *others)]
+        return dataclasses.replace(op, inputs=(*inputs[:first], positions, *others))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,9 +184,15 @@ def _read_by(program: Program) -> dict[Value, Op | None]:
     return readers | {value: op for op in reversed(program.ops) for value in op.inputs}
 
 
+def _place_type(access: Access) -> np.dtype:
+    """A slice's starts share one type, which stays if it can count the working set's rows."""
+    stays = access.component is None and access.indices.dtype.itemsize >= 4
+    return access.indices.dtype if stays else np.dtype(np.int32)
+
+
 def _with_rows(access: Access, indices: np.ndarray, positions: np.ndarray) -> np.ndarray:
     if access.component is None:
-        return positions.astype(access.indices.dtype).reshape(())
+        return positions.astype(_place_type(access)).reshape(())
     replaced = indices.clip(-1, HASH_HEIGHT) if indices.shape[-1] > 1 and indices.itemsize > 4 else indices
     replaced = replaced.astype(np.int32)
     replaced[..., access.component] = positions.reshape(indices.shape[:-1])

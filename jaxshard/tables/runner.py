@@ -207,5 +207,5 @@ def _placed(rows: np.ndarray, places: np.ndarray, size: int) -> np.ndarray:
 
 
 def _completed(tree: Tree, partial: Any, absent: Mapping[int, Any]) -> Any:
-    present, count = iter(jax.tree.leaves(partial)), tree.treedef.num_leaves - len(tree.others)
+    present, count = iter(jax.tree.leaves(partial)), tree.array_count
     return tree.fill([absent[i] if i in absent else next(present) for i in range(count)], keep_others=False)

@@ -41,8 +41,11 @@ class Roles:
     @property
     def computed(self) -> list[int]:
         """The results that come from the devices."""
-        count = self.results.treedef.num_leaves - len(self.results.others)
-        return [i for i in range(count) if i not in self.successors or i in self.updated.values()]
+        return [
+            i
+            for i in range(self.results.array_count)
+            if i not in self.successors or i in self.updated.values()
+        ]
 
     def arguments(self, arrays: Sequence[Any], slots: Any, missing: Any, extras: Any) -> tuple[Any, ...]:
         """A cache that is only read goes apart from the others, where it cannot be donated."""
@@ -108,8 +111,7 @@ def _by_groups(fn: Callable[..., jax.Array], cache: jax.Array, slots: jax.Array,
 
 
 def _tree_of(tree: Tree, arrays: Mapping[int, Any]) -> Any:
-    count = tree.treedef.num_leaves - len(tree.others)
-    return tree.fill([arrays.get(i) for i in range(count)], keep_others=False)
+    return tree.fill([arrays.get(i) for i in range(tree.array_count)], keep_others=False)
 
 
 def _pinned(roles: Roles, options: Options, mesh: Any) -> Options:

@@ -20,7 +20,7 @@ from jaxshard.tables.ids import check_range
 from jaxshard.tables.records import COPY, INIT, Field, FirstRows
 from jaxshard.tables.sightings import Sightings
 from jaxshard.tables.statistics import Statistics
-from jaxshard.units import parse_bytes
+from jaxshard.units import is_whole_number, parse_bytes
 
 _DEFAULT_INIT = jax.nn.initializers.normal(0.01)
 
@@ -244,7 +244,7 @@ def _is_traced(*values: Any) -> bool:
 
 
 def _whole(name: str, value: Any, least: int = 1, below: int = 2**63) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) < below:
+    if not is_whole_number(value) or not least <= int(value) < below:
         raise ShardingError(f"{name} is {value!r}. Give a whole number from {least} to {below - 1}.")
     return int(value)
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxshard.builder import Builder
@@ -14,7 +15,7 @@ from jaxshard.program import Op, Program, Value
 from jaxshard.simplify.rewriting import rewrite
 from jaxshard.simplify.sparse.rowwise import is_rowwise, is_zero, row_operands
 from jaxshard.simplify.sparse.successors import ancestors
-from jaxshard.simplify.sparse.untouched import Analysis
+from jaxshard.simplify.sparse.untouched import Analysis, fill_given
 from jaxshard.tables.handle import Handle
 from jaxshard.trace import inline
 
@@ -53,11 +54,22 @@ def tall_operands(op: Op) -> list[Value] | None:
 
 def unwrapped(program: Program, heights: frozenset[int]) -> Program:
     """Without what hides a table or its ids: sums with zeros, and `jax.checkpoint`'s barriers."""
+    fills: dict[Value, np.ndarray | None] = {}  # such as an optimizer's change to a table with no lookup
 
     def replacement(builder: Builder, op: Op) -> Sequence[Value] | None:
-        if op.name in ("add", "sub") and not heights.isdisjoint(op.outputs[0].shape[:1]):
-            is_frozen = is_zero(builder.fill_of(op.inputs[1])) and op.inputs[0].shape == op.outputs[0].shape
-            return op.inputs[:1] if is_frozen else None
+        if (
+            op.name != "optimization_barrier"
+            and op.outputs
+            and not heights.isdisjoint(op.outputs[0].shape[:1])
+        ):
+            known = [fills[v] if v in fills else builder.fill_of(v) for v in op.inputs]
+            if is_rowwise(op):
+                fills[op.outputs[0]] = fill_given(op, known)
+            if op.name in ("add", "sub"):
+                kept = [
+                    x for x, other in zip(op.inputs[: 1 + (op.name == "add")], known[::-1]) if is_zero(other)
+                ]
+                return [x for x in kept if x.shape == op.outputs[0].shape][:1] or None
         if op.name != "optimization_barrier":
             return None
         held = [

@@ -21,6 +21,15 @@ def test_half_a_spectrum_gives_the_same_signal(name, shape):
     assert applies("half spectra", FILTERS[name], normal(0, *shape), normal(1, *shape))
 
 
+@pytest.mark.parametrize(
+    "jumps", [jnp.angle, jnp.sqrt, jnp.log, lambda z: z**0.3, lambda z: jnp.signbit(z.imag)]
+)
+def test_a_branch_cut_sees_the_whole_spectrum(jumps):
+    """A negative mean lies on the cut."""
+    x = normal(0, 4, 6) - 2
+    assert applies("half spectra", lambda x: ifftn(jnp.abs(fftn(x)) * (1 + 2j) * jumps(fftn(x))).real, x)
+
+
 def test_a_complex_signal_keeps_its_whole_spectrum():
     assert not applies("half spectra", lambda x: ifftn(fftn(x * 1j) * x).real, normal(0, 4, 6))
 

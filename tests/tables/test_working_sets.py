@@ -3,13 +3,16 @@
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from support import FREE_LINKS, integers, mesh_of, normal
 from table_support import (
     ADAGRAD,
     ARRAY,
     DIM,
+    OPTIMIZERS,
     assert_trained_alike,
     batches,
     dense_result,
@@ -67,3 +70,33 @@ def test_a_saved_plan_with_one_group_still_runs():
     """Never write this file again: it stands for those that users have."""
     step = parallel(plan=Path(__file__).with_name("plan_with_one_group.json"))
     assert_trained_alike(train(step, state_of(Table.from_array(ARRAY, 24)), batches()), dense_result())
+
+
+def test_a_narrow_id_finds_its_place_in_a_large_working_set():
+    def row_and_total(table, ids, k):
+        return jax.lax.dynamic_index_in_dim(jnp.asarray(table), k), table[ids].sum()
+
+    step, table = jaxshard.parallelize(row_and_total), Table.from_array(TALL, 4096)
+    np.testing.assert_array_equal(step(table, np.arange(1000), np.uint8(3))[0], TALL[3:4])
+
+
+def test_places_are_not_promised_to_be_sorted():
+    step = jaxshard.parallelize(lambda table, ids: jnp.take(table, ids, 0, indices_are_sorted=True))
+    np.testing.assert_array_equal(step(Table.from_array(TALL, 4096), np.arange(1000)), TALL[:1000])
+    (runner,) = step._runners.values()
+    assert [op.params["indices_are_sorted"] for op in runner.rewrite.program({}).ops] == [False]
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("bags", [0, 8])
+def test_a_table_with_no_lookup_stays_as_it_is(name, bags):
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), OPTIMIZERS[name])
+    total = lambda params, ids: jnp.sin(params["used"][ids]).sum()
+    states = []
+    for step, table in (
+        (parallel(optimizer, total), Table.from_array),
+        (step_of(optimizer, total), jnp.array),
+    ):
+        params = {"used": table(ARRAY), "unused": table(ARRAY)}
+        states.append(train(step, (params, optimizer.init(params)), [integers(0, 200, bags, 3)] * 2))
+    assert_trained_alike(*states)

@@ -112,7 +112,7 @@ class Analysis:
         facts = [self.facts[value] for value in op.inputs if value in self.facts]
         lookups = joined(fact.lookups for fact in facts if fact.base is None)
         fills = [self.fill(value) for value in op.inputs]
-        if lookups and (fill := _fill(op, fills)) is not None:
+        if lookups and (fill := fill_given(op, fills)) is not None:
             return Untouched(lookups, fill=fill)
         obstacle = self._obstacle(op, "changes rows that were not looked up")
         if lookups and (base := _operand_given_back(op, fills)) is not None:
@@ -157,7 +157,8 @@ class Analysis:
         return next((fact.obstacle for fact in facts if fact.obstacle), (op, reason))
 
 
-def _fill(op: Op, fills: list[np.ndarray | None]) -> np.ndarray | None:
+def fill_given(op: Op, fills: list[np.ndarray | None]) -> np.ndarray | None:
+    """The number in every element of the result, given that of each operand where it is known."""
     known = [fill for fill in fills if fill is not None]
     if len(known) == len(fills):
         if (fill := result_fill(op, known)) is not None:
