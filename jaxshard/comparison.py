@@ -9,7 +9,7 @@ from typing import Any
 
 from jax.stages import Compiled, Lowered
 
-from jaxshard.api.executable import compiled_peak
+from jaxshard.api.fitting import compiled_peak
 from jaxshard.control import UNKNOWN_TRIPS
 from jaxshard.errors import ShardingError
 from jaxshard.hlo import traffic_of

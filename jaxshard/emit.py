@@ -14,8 +14,16 @@ from jaxshard.schedule.steps import Schedule
 
 def emit(schedule: Schedule, mesh: Any) -> Callable[..., tuple[Any, ...]]:
     in_specs, out_specs = (tuple(b.layout.spec for b in side) for side in (schedule.inputs, schedule.outputs))
-    body = lambda *shards: tuple(run(schedule, *shards))
-    return jax.shard_map(body, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+    def body(*shards: Any) -> tuple[Any, ...]:
+        made = [
+            jnp.zeros(b.shape, b.value.dtype) if x is None else x for x, b in zip(shards, schedule.inputs)
+        ]
+        return tuple(run(schedule, *made))
+
+    mapped = jax.shard_map(body, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+    # An empty operand of a `shard_map` crashes JAX 0.11's compiler.
+    return lambda *arrays: mapped(*(x if b.value.size else None for x, b in zip(arrays, schedule.inputs)))
 
 
 def run(schedule: Schedule, *shards: Any) -> list[Any]:

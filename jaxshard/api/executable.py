@@ -13,19 +13,18 @@ import jax
 from jax import lax
 from jax.sharding import Mesh
 
-from jaxshard.api import meshes, searching
+from jaxshard.api import fitting, meshes
 from jaxshard.api.planned import Planned
 from jaxshard.emit import emit
 from jaxshard.schedule import tuned_for_xla
 from jaxshard.schedule.donation import is_updated_in_part, written_in_place
 
-_REPLANS = 4
 # Without this, JAX 0.10's CPU compiler copies a whole array that is read beside its update.
 _READS_BEFORE_WRITES = {"xla_cpu_copy_insertion_use_region_analysis": True}
 
 
 class Executable:
-    """`planned` gives way to a tighter plan, with the same layouts, if XLA needs more than the limit."""
+    """`planned` gives way to a tighter plan if XLA needs more than the limit."""
 
     def __init__(self, planned: Planned) -> None:
         self.planned = planned
@@ -52,22 +51,11 @@ class Executable:
             return lowered(self.planned)
 
     def _fit(self, lower: Callable[[Planned], jax.stages.Lowered]) -> None:
-        planned, task, least = self.planned, self.planned.task, math.inf
-        if self._is_known_to_fit or (limit := task.options.limit_for(planned.mesh)) is None:
-            return
-        aim = math.inf
-        for attempt in range(_REPLANS + 1):
-            with meshes.outside_other_meshes(planned.mesh):
-                actual = compiled_peak(lower(planned).compile())  # JAX keeps it for the first call
-            if actual <= limit:
-                self.planned, self._is_known_to_fit = planned, True
-                return
-            least, predicted = min(least, actual), planned.compilation.usage.peak
-            if attempt == _REPLANS or task.options.plan is not None or predicted > aim:
-                break
-            aim = predicted * min(limit / actual, 0.95 ** (attempt + 1))
-            planned = searching.tightened(planned, aim)
-        raise task.over_the_limit(planned.compilation, least, limit)
+        first = self.planned
+        if not self._is_known_to_fit and (limit := first.task.options.limit_for(first.mesh)) is not None:
+            with meshes.outside_other_meshes(first.mesh):  # JAX keeps each compilation for the first call
+                self.planned = fitting.fitted(first, limit, lambda planned: lower(planned).compile())
+            self._is_known_to_fit = True
 
 
 def on_own_mesh(run: Callable[..., Any], mesh: Any) -> Callable[..., Any]:
@@ -76,13 +64,6 @@ def on_own_mesh(run: Callable[..., Any], mesh: Any) -> Callable[..., Any]:
             return run(*arrays)
 
     return call
-
-
-def compiled_peak(compiled: Any) -> int:
-    """Arguments, results and temporaries on one device, with donated buffers counted once."""
-    sizes = compiled.memory_analysis()
-    held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes
-    return held - sizes.alias_size_in_bytes
 
 
 def _function(planned: Planned) -> Callable[..., list[Any]]:

@@ -31,8 +31,20 @@ class _Call(NamedTuple):
     to_move: list[int]
     to_copy: list[int]
     results: Tree
+    paths: Sequence[str]
 
     def __call__(self, arrays: list[Any]) -> Any:
+        try:
+            return self._call(arrays)
+        except (RuntimeError, ValueError) as error:
+            dead = [p for p, x in zip(self.paths, arrays) if isinstance(x, jax.Array) and x.is_deleted()]
+            if dead and "deleted" in str(error):
+                error.add_note(
+                    f"{dead[0]} is deleted. If an earlier call consumed it, pass that call's result."
+                )
+            raise
+
+    def _call(self, arrays: list[Any]) -> Any:
         if self.to_move:
             moved = placing.moved(
                 [arrays[i] for i in self.to_move], [self.shardings[i] for i in self.to_move]
@@ -97,7 +109,8 @@ class Parallelized:
     def place(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Copies of the arguments, on the devices as the plan wants them.
 
-        Keywords that have a position come back in it; any others come last, as a dict.
+        Keywords that have a position come back in it; any others come last, as a dict. Tables come back as
+        they are, and the arrays that their ids come from stay where they are.
         """
         arrays, structure = self._bind(args, kwargs)
         placed, keywords = structure.arguments(structure.tree.fill(self._copies(arrays, structure)))
@@ -106,15 +119,20 @@ class Parallelized:
     def check(self, *args: Any, tolerance: float | None = None, **kwargs: Any) -> None:
         """Runs the function split and on one device, on copies, and raises if a result differs.
 
-        Floats may differ by `tolerance` times the largest value of their leaf; the default suits the dtype.
+        Floats may differ by `tolerance` times the largest value of their leaf. The default suits their
+        types, and allows for what the function itself makes of rounding.
         """
         if tolerance is not None and "tolerance" in self._bind.signature.parameters:
             kwargs, tolerance = {**kwargs, "tolerance": tolerance}, None
-        arrays, structure = self._bind(args, kwargs)
-        copies, executable = self._copies(arrays, structure), self._executable(arrays, structure)
-        got, traced = _prepared(executable, copies).run(*copies), executable.planned.task.traced
+        self._check(*self._bind(args, kwargs), tolerance)
+
+    def _check(self, arrays: list[Any], structure: Structure, tolerance: float | None) -> None:
+        _refuse_structs(arrays, structure)
+        executable = self._executable(arrays, structure)
+        run, task = _prepared(executable, arrays).run, executable.planned.task
+        got = run(*self._copies(arrays, structure))
         with jax.set_mesh(None):
-            checking.compare(got, checking.run_alone(traced.closed, arrays), traced.result_paths(), tolerance)
+            checking.check(got, task.traced, task.program, arrays, tolerance)
 
     def _executable(self, arrays: Sequence[Any], structure: Structure) -> Executable:
         found = self._planner.executable(arrays, structure)
@@ -168,7 +186,7 @@ def _prepared(executable: Executable, arrays: Sequence[Any]) -> _Call:
     # device alone, and leave the others waiting for it.
     to_copy = {i for i in astray if i in donated and isinstance(arrays[i], jax.Array)}
     to_move = [i for i in astray if i not in to_copy]
-    return _Call(run, shardings, to_move, sorted(to_copy), planned.task.traced.results)
+    return _Call(run, shardings, to_move, sorted(to_copy), planned.task.traced.results, planned.task.paths)
 
 
 def _outline(leaf: Any) -> Any:

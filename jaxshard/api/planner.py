@@ -18,7 +18,7 @@ from jaxshard.api.planned import Planned
 from jaxshard.api.progress import Report, progress
 from jaxshard.api.replaying import replayed
 from jaxshard.api.task import Task
-from jaxshard.api.tracing import Traced, trace_call
+from jaxshard.api.tracing import Traced, name_of_function, trace_call
 
 # The settings that change what a function traces to.
 _SETTINGS = (jax.enable_x64, jax.default_matmul_precision, jax.threefry_partitionable, jax.default_prng_impl)
@@ -36,7 +36,7 @@ def arrivals_of(arrays: Sequence[Any]) -> list[Any]:
 class Planner:
     def __init__(self, fn: Callable[..., Any], options: Options) -> None:
         self.fn, self.options = fn, options
-        self.name = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
+        self.name = name_of_function(fn)
         self._tasks: dict[Hashable, Task] = {}
         self._executables: dict[Task, list[Executable]] = {}
 

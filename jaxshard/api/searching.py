@@ -47,14 +47,15 @@ def on_best_mesh(task: Task, arrivals: Sequence[Any], report: Report) -> Planned
 
 
 @without_cycle_collection()
-def tightened(planned: Planned, limit: float) -> Planned:
-    """A plan for less memory, with the same layouts for arguments and results."""
+def tightened(planned: Planned, limit: float, keeps_layouts: bool) -> Planned:
+    """A plan for less memory, perhaps with the same layouts for arguments and results."""
     decisions, problem = planned.compilation.decisions, planned.compilation.problem
-    boundary = dataclasses.replace(
-        problem.boundary, inputs=dict(enumerate(decisions.inputs)), outputs=dict(enumerate(decisions.outputs))
-    )
+    tighter = dataclasses.replace(problem, memory_limit=limit)
+    if keeps_layouts:
+        inputs, outputs = dict(enumerate(decisions.inputs)), dict(enumerate(decisions.outputs))
+        boundary = dataclasses.replace(problem.boundary, inputs=inputs, outputs=outputs)
+        tighter = dataclasses.replace(tighter, boundary=boundary)
     with progress(planned.task.name) as report:
-        tighter = dataclasses.replace(problem, boundary=boundary, memory_limit=limit)
         compilation = compile_program(planned.task.program, tighter, report)
     return dataclasses.replace(planned, compilation=dataclasses.replace(compilation, problem=problem))
 

@@ -83,7 +83,22 @@ def _trace_under(
 
     # JAX lets a context mesh of one size give way to another only through the empty one.
     with jax.sharding.use_abstract_mesh(NO_MESH), jax.sharding.use_abstract_mesh(mesh):
-        return to_jaxpr(flat, *structs), trees[-1]
+        try:
+            return to_jaxpr(flat, *structs), trees[-1]
+        except jax.errors.JAXTypeError as error:
+            error.args = (_in_users_terms(str(error), fn, structure),)
+            raise
+
+
+def _in_users_terms(message: str, fn: Callable[..., Any], structure: Structure) -> str:
+    """JAX blames `flat` and its `arrays` where a traced value is used as a Python one."""
+    message = re.sub(r"function flat at \S+", lambda _: f"function {name_of_function(fn)}", message)
+    message, count = re.subn(r"\barrays\[(\d+)\]", lambda found: structure.paths()[int(found[1])], message)
+    return message + "\nTo use an argument as a Python value, name it in static_argnames." * bool(count)
+
+
+def name_of_function(fn: Callable[..., Any]) -> str:
+    return getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
 
 
 def _line(axis: str, size: int) -> AbstractMesh:

@@ -13,6 +13,7 @@ from jaxshard.layout import Grid
 from jaxshard.plan.folding import FEW, Leaves, argument_of, fold_collectives, fold_leaves
 from jaxshard.plan.places import shortener
 from jaxshard.plan.records import Collective
+from jaxshard.rules.unsplit import WHY_NO_RULE
 from jaxshard.units import format_bytes, format_seconds
 
 if TYPE_CHECKING:
@@ -121,8 +122,9 @@ class Reading:
             sizes[key] = max(sizes[key], fallback.bytes)
         for (name, source), size in sizes.most_common():
             place = f" at {self.short(source)}" if source else ""
+            why = f" ({WHY_NO_RULE[name]})" if name in WHY_NO_RULE else ""
             yield (
-                f"{name}{place} has no rule, so every device runs it on whole operands "
+                f"{name}{place} has no rule{why}, so every device runs it on whole operands "
                 f"({format_bytes(size)}). Register one with jaxshard.rule."
             )
 
@@ -169,7 +171,9 @@ class Reading:
     def _on_size(self) -> Iterator[str]:
         plan = self.plan
         is_split = any(any(leaf.dims) for leaf in (*plan.arguments, *plan.results))
-        if self.machine.grid.names and not is_split and not plan.collectives:
+        if not self.machine.grid.names:
+            yield "The mesh has one device. To try eight on a CPU, start Python with JAX_NUM_CPU_DEVICES=8."
+        elif not is_split and not plan.collectives:
             yield "Nothing is split: every device does the whole job. Try larger arrays, or pin one."
         waiting = sum(row.count * self.machine.latency(row.axes) for row in self.collectives)
         if waiting > plan.seconds / 2:

@@ -14,6 +14,9 @@ from jaxshard.search.solver import Solver
 _RAISES = 7  # eightfold each
 _BISECTIONS = 2
 _MIXTURES = 3
+# Above this share of a chip's memory, XLA's GPU compiler starts to compute values twice. Room below it is
+# worth up to this share of the time.
+_CROWDED, _ROOM_IS_WORTH = 0.75, 0.02
 _HOPELESS = 0.25  # labels that shed less than this share of the excess, by the search's count, are not walked
 
 
@@ -31,6 +34,10 @@ def fit(
     """The outcome (the smallest, if none fits), and a bound on the seconds of any that holds as little."""
     fastest = solver.solve(0.0)
     peak = 0.0 if limit is None else peak_of(fastest.labels, False)
+    if limit is not None and _CROWDED * limit < peak <= limit:
+        labels = solver.solve(_ROOM_IS_WORTH * fastest.energy / peak).labels
+        if (labels != fastest.labels).any() and (less := peak_of(labels, False)) < peak:
+            return Outcome(labels, False, less, *solver.totals(labels)), fastest.bound
     if limit is None or peak <= limit:
         return Outcome(fastest.labels, False, peak, fastest.energy, 0.0), fastest.bound
     bounds = {0.0: fastest.bound}

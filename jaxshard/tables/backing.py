@@ -13,19 +13,9 @@ from jaxshard.errors import ShardingError
 from jaxshard.tables import stores, workers
 from jaxshard.tables.index import locate
 from jaxshard.tables.records import Field, FirstRows, complete, width
-from jaxshard.tables.stores.cached_store import CachedStore
-from jaxshard.tables.stores.memory_store import MemoryStore
 
 VERSION = 1
 _WAY_OUT = "Go back to a checkpoint with jaxshard.restore, or start afresh with table.clear()"
-
-
-def open_store(location: str | list[str] | None, rows: int | None, host_cache: int) -> stores.Store:
-    if location is None:
-        return MemoryStore(rows)
-    if isinstance(location, str):
-        return CachedStore(stores.backend("lmdb").LmdbStore(location, jax.process_index()), host_cache)
-    return stores.backend("valkey").ValkeyStore(location, jax.process_index())
 
 
 class Backing:

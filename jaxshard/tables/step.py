@@ -72,34 +72,21 @@ class Step(Parallelized):
             )
         return super().lower(*args, **kwargs)
 
-    def place(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Copies of the arguments, on the devices as the plan wants them.
-
-        Keywords that have a position come back in it; any others come last, as a dict. Tables come back as
-        they are, and the arrays that their ids come from stay where they are.
-        """
-        arrays, structure = self._bind(args, kwargs)
+    def _copies(self, arrays: Sequence[Any], structure: Structure) -> list[Any]:
         if (runner := self._runner(arrays, structure)) is None:
-            return super().place(*args, **kwargs)
+            return super()._copies(arrays, structure)
         copies = list(arrays)
         for i, sharding in enumerate(jax.tree.leaves(runner.plan(arrays).in_shardings)):
             if i in runner.rewrite.sources and not isinstance(arrays[i], jax.Array):
                 copies[i] = np.array(arrays[i])
             elif i not in runner.roles.handles:
                 copies[i] = placing.copied(arrays[i], sharding)
-        placed, keywords = structure.arguments(structure.tree.fill(copies))
-        return (*placed, keywords) if keywords else tuple(placed)
+        return copies
 
-    def check(self, *args: Any, tolerance: float | None = None, **kwargs: Any) -> None:
-        """Runs the function split and on one device, on copies, and raises if a result differs.
-
-        Floats may differ by `tolerance` times the largest value of their leaf; the default suits the dtype.
-        """
-        is_own = tolerance is not None and "tolerance" in self._bind.signature.parameters
-        arrays, structure = self._bind(args, {**kwargs, "tolerance": tolerance} if is_own else kwargs)
+    def _check(self, arrays: list[Any], structure: Structure, tolerance: float | None) -> None:
         if (runner := self._runner(arrays, structure)) is None:
-            return super().check(*args, tolerance=tolerance, **kwargs)
-        return runner.check(arrays, None if is_own else tolerance)
+            return super()._check(arrays, structure, tolerance)
+        return runner.check(arrays, tolerance)
 
     def _runner(self, arrays: Sequence[Any], structure: Structure) -> Runner | None:
         if (handles := self._handles.get(structure.tree)) is None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import numbers
 import operator
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,6 +22,7 @@ from jaxshard.tables.ids import check_range
 from jaxshard.tables.records import COPY, INIT, Field, FirstRows
 from jaxshard.tables.sightings import Sightings
 from jaxshard.tables.statistics import Statistics
+from jaxshard.tables.stores.opening import Location, parse
 from jaxshard.units import is_whole_number, parse_bytes
 
 _DEFAULT_INIT = jax.nn.initializers.normal(0.01)
@@ -51,7 +54,7 @@ class Table:
         dim: int,
         rows: int | None = None,
         cache_rows: int | str = 1 << 18,
-        store: stores.Location = None,
+        store: Location = None,
         init: Callable[..., Any] = _DEFAULT_INIT,
         seed: int = 0,
         lazy: bool = False,
@@ -81,7 +84,7 @@ class Table:
         )
         first_rows = FirstRows(init, _whole("seed", seed, least=0), field)
         make = lambda backing: Handle(backing, cache_rows, lazy, sightings)
-        location, limit = stores.parse(store), parse_bytes(host_cache, "host_cache")
+        location, limit = parse(store), parse_bytes(host_cache, "host_cache")
         self._handle = writers.open_table(location, rows, first_rows, limit, allow_dirty, make)
         self._array: Any = self._handle.issue(0)
 
@@ -90,7 +93,7 @@ class Table:
         cls,
         array: Any,
         cache_rows: int | str = 1 << 18,
-        store: stores.Location = None,
+        store: Location = None,
         lazy: bool = False,
         *,
         host_cache: int | str = "1GiB",
@@ -101,7 +104,7 @@ class Table:
                 f"from_array takes an array of shape (rows, dim), not one of {np.shape(array)}."
             )
         rows, dim = array.shape
-        if (old := writers.holder(stores.parse(store))) is not None:
+        if (old := writers.holder(parse(store))) is not None:
             writers.refuse_rows(old)
         table = cls(dim, rows, cache_rows, store, lazy=lazy, dtype=array.dtype, host_cache=host_cache)
         handle, source = table._handle, to_host(array) if isinstance(array, jax.Array) else array
@@ -263,9 +266,20 @@ for _operation in ("add", "sub", "mul", "truediv", "pow", "matmul"):
 for _operation in ("add", "sub", "mul", "truediv", "pow", "matmul", "neg", "abs", "lt", "le", "gt", "ge"):
     setattr(Table, f"__{_operation}__", _forwarded(getattr(operator, _operation), is_reflected=False))
 
+
+def _with_keys(table: Table) -> Any:
+    """Orbax would save the cache as if it were the table, and the loss would show only on resuming."""
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    if "orbax.checkpoint" in sys.modules and any(name.startswith("orbax.") for name in callers):
+        raise ShardingError(
+            "Orbax sees only a Table's cache, not its rows. Use jaxshard.save and jaxshard.restore."
+        )
+    return [(jax.tree_util.GetAttrKey("cache"), table._array)], table._handle
+
+
 jax.tree_util.register_pytree_with_keys(
     Table,
-    lambda table: ([(jax.tree_util.GetAttrKey("cache"), table._array)], table._handle),
+    _with_keys,
     lambda handle, arrays: wrap(handle, *arrays),
     lambda table: ([table._array], table._handle),
 )

@@ -57,26 +57,20 @@ def unwrapped(program: Program, heights: frozenset[int]) -> Program:
     fills: dict[Value, np.ndarray | None] = {}  # such as an optimizer's change to a table with no lookup
 
     def replacement(builder: Builder, op: Op) -> Sequence[Value] | None:
-        if (
-            op.name != "optimization_barrier"
-            and op.outputs
-            and not heights.isdisjoint(op.outputs[0].shape[:1])
-        ):
-            known = [fills[v] if v in fills else builder.fill_of(v) for v in op.inputs]
-            if is_rowwise(op):
-                fills[op.outputs[0]] = fill_given(op, known)
-            if op.name in ("add", "sub"):
-                kept = [
-                    x for x, other in zip(op.inputs[: 1 + (op.name == "add")], known[::-1]) if is_zero(other)
-                ]
-                return [x for x in kept if x.shape == op.outputs[0].shape][:1] or None
-        if op.name != "optimization_barrier":
+        if op.name == "optimization_barrier":
+            is_held = lambda v: jnp.issubdtype(v.dtype, jnp.inexact) and heights.isdisjoint(v.shape[:1])
+            held = list(filter(is_held, op.inputs))
+            behind = inline(builder, op.source, lambda *xs: lax.optimization_barrier(xs), *held)
+            renamed = dict(zip(held, behind))
+            return [renamed.get(value, value) for value in op.inputs]
+        if not is_rowwise(op) or op.outputs[0].shape[0] not in heights:
             return None
-        held = [
-            v for v in op.inputs if jnp.issubdtype(v.dtype, jnp.inexact) and heights.isdisjoint(v.shape[:1])
-        ]
-        behind = dict(zip(held, inline(builder, op.source, lambda *xs: lax.optimization_barrier(xs), *held)))
-        return [behind.get(value, value) for value in op.inputs]
+        known = [fills[value] if value in fills else builder.fill_of(value) for value in op.inputs]
+        fills[op.outputs[0]] = fill_given(op, known)
+        for i in {"add": (0, 1), "sub": (0,)}.get(op.name, ()):
+            if is_zero(known[1 - i]) and op.inputs[i].shape == op.outputs[0].shape:
+                return [op.inputs[i]]
+        return None
 
     return rewrite(program, replacement)
 

@@ -9,10 +9,11 @@ import warnings
 from collections.abc import Callable
 
 from jaxshard.errors import ShardingError
-from jaxshard.tables import stores, workers
-from jaxshard.tables.backing import Backing, open_store
+from jaxshard.tables import workers
+from jaxshard.tables.backing import Backing
 from jaxshard.tables.handle import Handle
 from jaxshard.tables.records import FirstRows
+from jaxshard.tables.stores.opening import backend, open_store
 
 _OPEN: dict[frozenset[str], Handle] = {}
 _SUPERSEDED = (
@@ -24,7 +25,7 @@ _SUPERSEDED = (
 def _places(location: str | list[str]) -> frozenset[str]:
     if isinstance(location, str):
         return frozenset([location])
-    return frozenset(map(stores.backend("valkey").public_name, location))
+    return frozenset(map(backend("valkey").public_name, location))
 
 
 def holder(location: str | list[str] | None) -> Handle | None:

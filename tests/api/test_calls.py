@@ -239,3 +239,28 @@ def test_the_functions_own_errors_pass_through():
         parallelize(layer)(X)
     with pytest.raises(TypeError, match="contracting dimensions"):
         parallelize(layer)(X, X)
+
+
+def test_a_traced_flag_is_named_in_the_users_terms():
+    def forward(x, train):
+        return x if train else -x
+
+    with pytest.raises(
+        jax.errors.TracerBoolConversionError, match=r"(?s)forward.*argument train.*static_arg"
+    ):
+        parallelize(forward)(X, True)
+
+
+def test_a_consumed_argument_is_named():
+    step = parallelize(lambda state: {"w": state["w"] + 1}, donate_argnums=0)
+    step(state := step({"w": W}))
+    with pytest.raises((RuntimeError, ValueError), match=r"state\['w'\] is deleted"):
+        step(state)
+
+
+def test_an_empty_batch():
+    split_like_one_device(lambda w, x: (w - jax.grad(lambda w: jnp.tanh(x @ w).sum())(w), 2 * x), W, X[:0])
+
+
+def test_a_plan_for_one_device_says_how_to_get_more():
+    assert "JAX_NUM_CPU_DEVICES=8" in str(parallelize(jnp.sin, mesh=mesh_of(1)).plan(X))

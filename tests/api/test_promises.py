@@ -16,6 +16,8 @@ from support import FREE_LINKS, assert_same, mesh_of, normal
 
 import jaxshard
 from jaxshard import ShardingError
+from jaxshard.api import checking
+from jaxshard.trace import to_jaxpr, to_program
 
 parallelize = functools.partial(jaxshard.parallelize, hardware=FREE_LINKS)
 X = normal(0, 16, 8)
@@ -36,6 +38,25 @@ def train(state, x):
 
 def pointers(tree):
     return {s.data.unsafe_buffer_pointer() for x in jax.tree.leaves(tree) for s in x.addressable_shards}
+
+
+def test_check_allows_for_what_adam_makes_of_a_gradient_that_is_only_rounding():
+    def step(params, x):
+        loss = lambda p: jnp.sin(jax.nn.standardize(x @ p["w"] + p["bias"], 0)).sum()
+        adam = optax.adam(1e-3)
+        return adam.update(jax.grad(loss)(params), adam.init(params))
+
+    split = jaxshard.parallelize(step, in_shardings=(P(), P("x")), hardware=FREE_LINKS)
+    args = {"w": normal(0, 8, 16), "bias": np.zeros(16, np.float32)}, normal(1, 512, 8)
+    split.check(*args)
+    with pytest.raises(ShardingError, match="bias"):
+        split.check(*args, tolerance=1e-3)
+
+
+def test_check_holds_each_result_to_the_narrowest_float_behind_it():
+    fn = lambda x, y: (2 * x, x.astype(jnp.bfloat16).astype(jnp.float32) + y, y.argmax())
+    program = to_program(to_jaxpr(fn, *[normal(0, 4)] * 2))
+    assert checking._epsilons(program) == [2**-23, 2**-7, 0]
 
 
 def test_check_names_the_leaf_that_differs():

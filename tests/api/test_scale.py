@@ -15,8 +15,8 @@ from support import FREE_LINKS, assert_same, mesh_of, normal
 
 import jaxshard
 from jaxshard import Hardware, ShardingError
-from jaxshard.api import executable, progress, searching
-from jaxshard.api.executable import compiled_peak
+from jaxshard.api import fitting, progress, searching
+from jaxshard.api.fitting import compiled_peak
 
 parallelize = functools.partial(jaxshard.parallelize, hardware=FREE_LINKS)
 SLOW_LINKS = Hardware(flops=1e9, memory_bandwidth=1e11, link_bandwidth=1e8, link_latency=1e-6)
@@ -79,6 +79,32 @@ def test_a_program_over_the_limit_is_planned_again_with_the_same_layouts():
     assert compiled_peak(step.lower(PARAMS, X[:96]).compile()) <= limit
 
 
+def test_layouts_change_where_nothing_else_fits(monkeypatch):
+    """Here XLA needs far more for the arguments than predicted, so only splitting them helps."""
+    arguments = lambda compiled: compiled.memory_analysis().argument_size_in_bytes
+    monkeypatch.setattr(fitting, "compiled_peak", lambda found: compiled_peak(found) + 20 * arguments(found))
+    first = parallelize(sgd, **TIGHT).plan(PARAMS, X)
+    with pytest.raises(ShardingError) as refusal:
+        parallelize(sgd, memory_limit=2 * first.peak_bytes, **TIGHT)(PARAMS, X)
+    step = parallelize(sgd, memory_limit=int(re.search(r"\((\d+) bytes", str(refusal.value))[1]), **TIGHT)
+    assert step.plan(PARAMS, X).in_shardings == first.in_shardings
+    step.check(PARAMS, X)
+    assert step.plan(PARAMS, X).in_shardings != first.in_shardings
+
+
+def test_a_crowded_plan_gives_way_to_a_roomier_one_that_is_as_fast():
+    def stacked_sgd(stack, x):
+        layer = jax.checkpoint(lambda h, w: (jnp.tanh(h @ w), None))
+        return stack - jax.grad(lambda stack: jax.lax.scan(layer, x, stack)[0].var())(stack)
+
+    shapes = jax.eval_shape(lambda: (jnp.zeros((32, 8192, 8192)), jnp.zeros((1 << 16, 8192))))
+    options = {"mesh": AbstractMesh((8,), ("x",)), "hardware": "h100", "donate_argnums": 0}
+    plan_for = lambda limit: parallelize(stacked_sgd, memory_limit=limit, **options).plan(*shapes)
+    fastest = plan_for("1TB")
+    roomier = plan_for(1.1 * fastest.peak_bytes)
+    assert roomier.peak_bytes < 0.8 * fastest.peak_bytes and roomier.seconds < 1.02 * fastest.seconds
+
+
 def test_a_given_plan_over_the_limit_is_refused():
     plan, limit = unlimited()
     with pytest.raises(ShardingError, match=rf"The given plan needs .*\({limit + 1} bytes\)"):
@@ -86,7 +112,7 @@ def test_a_given_plan_over_the_limit_is_refused():
 
 
 def test_replanning_ends_with_the_least_that_xla_needed(monkeypatch):
-    monkeypatch.setattr(executable, "compiled_peak", lambda _: 3 << 20)
+    monkeypatch.setattr(fitting, "compiled_peak", lambda _: 3 << 20)
     with pytest.raises(ShardingError, match=r"smallest found needs 3\.0 MiB"):
         parallelize(jnp.sin, memory_limit="1MiB")(X)
 

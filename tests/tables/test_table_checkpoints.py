@@ -106,3 +106,10 @@ def test_a_checkpoint_of_format_1_still_opens():
     state = jaxshard.restore(Path(__file__).parent / "format-1", like=like)
     np.testing.assert_array_equal(state["items"].read([-1, 2**40]), [[1, 2], [3, 4]])
     np.testing.assert_array_equal(state["w"], [5, 6])
+
+
+@pytest.mark.parametrize("name", ["StandardCheckpointer", "PyTreeCheckpointer"])
+def test_orbax_is_refused_since_it_would_lose_the_rows(name, tmp_path):
+    checkpointer = getattr(pytest.importorskip("orbax.checkpoint"), name)()
+    with pytest.raises(ShardingError, match=r"Use jaxshard\.save"):
+        checkpointer.save(tmp_path / "saved", state_of(Table.from_array(ARRAY, 24)))

@@ -20,15 +20,14 @@ from table_support import (
 
 import jaxshard
 from jaxshard import ShardingError, Table
-from jaxshard.tables import stores
-from jaxshard.tables.backing import open_store
 from jaxshard.tables.index import spread
+from jaxshard.tables.stores.opening import open_store, parse
 
 
 @pytest.mark.parametrize("kind", ["memory", "lmdb", "valkeys"])
 def test_a_store_acts_as_a_dict(kind, store_of):
     rng, model = np.random.default_rng(0), {}
-    with contextlib.closing(open_store(stores.parse(store_of(kind)), None, host_cache=1500)) as store:
+    with contextlib.closing(open_store(parse(store_of(kind)), None, host_cache=1500)) as store:
         for turn in range(150):
             ids, width = (rng.permutation(120)[: rng.integers(0, 30)] - 60) << 40, 4 + 4 * (turn // 60)
             records, lengths = store.get(ids, width)

@@ -14,7 +14,8 @@ import lmdb
 import numpy as np
 
 from jaxshard.errors import ShardingError
-from jaxshard.tables.stores import SCAN_IDS, ids_of, keys_of, records_of, values_of
+from jaxshard.tables.stores import SCAN_IDS
+from jaxshard.tables.stores.codec import ids_of, keys_of, records_of, values_of
 
 
 class LmdbStore:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxshard.tables.index import ABSENT, DirectIndex, SortedIndex, index_for
 from jaxshard.tables.stores import SCAN_IDS
+from jaxshard.tables.stores.codec import as_items
 
 
 class MemoryStore:
@@ -35,7 +36,7 @@ class MemoryStore:
             places[is_new], self._free, self._used = free[:count], free[count:], self._used + fresh
             self._index.set(ids[is_new], places[is_new])
         self._reserve(self._used, records.shape[1])
-        _as_items(self._records[:, : records.shape[1]])[places] = _as_items(records)
+        as_items(self._records[:, : records.shape[1]])[places] = as_items(records)
         self._lengths[places] = records.shape[1]
 
     def delete(self, ids: np.ndarray) -> None:
@@ -71,8 +72,3 @@ class MemoryStore:
             records = np.zeros((height if count <= height else 2 * count, max(width, old_width)), np.uint8)
             records[: self._used, :old_width] = self._records[: self._used]
             self._records, self._lengths = records, np.pad(self._lengths, (0, len(records) - height))
-
-
-def _as_items(records: np.ndarray) -> np.ndarray:
-    """NumPy moves one long item faster than a row of bytes."""
-    return records.view(f"V{records.shape[1]}")[:, 0]

@@ -14,7 +14,8 @@ import valkey
 
 from jaxshard.errors import ShardingError
 from jaxshard.tables.index import spread
-from jaxshard.tables.stores import SCAN_IDS, ids_of, keys_of, records_of, values_of
+from jaxshard.tables.stores import SCAN_IDS
+from jaxshard.tables.stores.codec import ids_of, keys_of, records_of, values_of
 
 _TIMEOUT_SECONDS = 60
 _SALT = 1  # or each worker's rows would all lie on one server
