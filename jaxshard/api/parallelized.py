@@ -31,20 +31,14 @@ class _Call(NamedTuple):
     to_move: list[int]
     to_copy: list[int]
     results: Tree
-    paths: Sequence[str]
+    donated: list[tuple[int, str]]  # the position and path of each donated `jax.Array`
 
     def __call__(self, arrays: list[Any]) -> Any:
-        try:
-            return self._call(arrays)
-        except (RuntimeError, ValueError) as error:
-            dead = [p for p, x in zip(self.paths, arrays) if isinstance(x, jax.Array) and x.is_deleted()]
-            if dead and "deleted" in str(error):
-                error.add_note(
-                    f"{dead[0]} is deleted. If an earlier call consumed it, pass that call's result."
+        for i, path in self.donated:  # JAX's own error names no argument, and JAX 0.10 can crash instead
+            if arrays[i].is_deleted():
+                raise RuntimeError(
+                    f"{path} has been deleted. If an earlier call consumed it, pass its result."
                 )
-            raise
-
-    def _call(self, arrays: list[Any]) -> Any:
         if self.to_move:
             moved = placing.moved(
                 [arrays[i] for i in self.to_move], [self.shardings[i] for i in self.to_move]
@@ -186,7 +180,8 @@ def _prepared(executable: Executable, arrays: Sequence[Any]) -> _Call:
     # device alone, and leave the others waiting for it.
     to_copy = {i for i in astray if i in donated and isinstance(arrays[i], jax.Array)}
     to_move = [i for i in astray if i not in to_copy]
-    return _Call(run, shardings, to_move, sorted(to_copy), planned.task.traced.results, planned.task.paths)
+    on_devices = [(i, planned.task.paths[i]) for i in sorted(donated) if isinstance(arrays[i], jax.Array)]
+    return _Call(run, shardings, to_move, sorted(to_copy), planned.task.traced.results, on_devices)
 
 
 def _outline(leaf: Any) -> Any:

@@ -10,6 +10,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 from jax import lax
 
 from jaxshard.control import Region
@@ -21,6 +22,8 @@ _LEAST_TRIPS = 4
 
 
 def paired_sweeps(schedule: Schedule) -> Schedule:
+    if jax.__version_info__ < (0, 11):  # its compiler drops the barrier too soon, and holds three fields
+        return schedule
     steps = tuple(_paired(step) if _is_sweep(step) else step for step in schedule.steps)
     return dataclasses.replace(schedule, steps=steps)
 

@@ -89,9 +89,8 @@ class _Frame(Reindexer[_Place]):
     def at_leaf(self, value: Value, changes: tuple[_Place | None, ...]) -> Value:
         corner, shape = tuple(place.first if place else 0 for place in changes), self.shape(value, changes)
         if shape == value.shape:
-            moved = Op(
-                "shifts", {"offsets": (corner,)}, (value,), (Value(shape, value.dtype),), shifts, self.source
-            )
+            result = Value(shape, value.dtype)
+            moved = Op("shifts", {"offsets": (corner,)}, (value,), (result,), shifts, self.source)
             return self.builder.add(moved)[0] if any(corner) else value
         if cut := self.builder.made_by(value, "slice", "slices"):
             starts, _, strides = (
@@ -100,9 +99,8 @@ class _Frame(Reindexer[_Place]):
             if set(strides) == {1} and covers_most(value.shape, cut.inputs[0].shape):
                 return self.placed(cut.inputs[0], np.subtract(corner, starts).tolist(), shape)
         widths = [(first, size - first - held, 0) for first, size, held in zip(corner, shape, value.shape)]
-        return inline(self.builder, self.source, lambda x: lax.pad(x, jnp.zeros((), x.dtype), widths), value)[
-            0
-        ]
+        padded = lambda x: lax.pad(x, jnp.zeros((), x.dtype), widths)
+        return inline(self.builder, self.source, padded, value)[0]
 
     def placed(self, value: Value, corner: Sequence[int], shape: Shape) -> Value:
         return self(value, tuple(map(_Place, corner, shape)))

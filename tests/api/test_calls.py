@@ -254,7 +254,7 @@ def test_a_traced_flag_is_named_in_the_users_terms():
 def test_a_consumed_argument_is_named():
     step = parallelize(lambda state: {"w": state["w"] + 1}, donate_argnums=0)
     step(state := step({"w": W}))
-    with pytest.raises((RuntimeError, ValueError), match=r"state\['w'\] is deleted"):
+    with pytest.raises(RuntimeError, match=r"state\['w'\] has been deleted"):
         step(state)
 
 
