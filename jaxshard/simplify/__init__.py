@@ -14,6 +14,7 @@ from jaxshard.simplify.hints import add_hints
 from jaxshard.simplify.increments import add_in_place
 from jaxshard.simplify.indexing import counting_index, spliced_slices, static_position
 from jaxshard.simplify.loops import independent_trips
+from jaxshard.simplify.one_hot import one_hot_as_lookups
 from jaxshard.simplify.precision import widen_half_sums
 from jaxshard.simplify.products import swap_transposed_products
 from jaxshard.simplify.rewriting import in_regions, rewrite, where_named
@@ -31,6 +32,7 @@ IMPROVEMENTS: dict[str, Callable[[Program], Program]] = {
 ALTERNATIVES: dict[str, Callable[[Program], Program]] = {
     "independent trips": where_named(["scan"], independent_trips),
     "aligned stencils": align_stencils,
+    "one-hot lookups": one_hot_as_lookups,
     "stacked chains": lambda program: in_regions(program, stack_chains),
     "half spectra": where_named(["real"], halve_spectrum),
     "separated transforms": where_named(["fft"], separate_transform),
