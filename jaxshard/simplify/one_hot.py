@@ -44,7 +44,7 @@ def _by_lookups(builder: Builder, op: Op) -> Sequence[Value] | None:
             totals = [_sum(op, e) if op.name == "reduce_sum" else _product(op, side, e) for e in entries]
             # XLA fuses a plain sum well enough; the gain is in the product that is then not taken.
             if op.name == "dot_general" or any(found.has_product for found in entries):
-                total = lambda first, *others: sum(others, first).astype(result.dtype)
+                total = lambda *xs: functools.reduce(jnp.add, xs).astype(result.dtype)
                 return inline(builder, op.source, total, *totals)
     return None
 
