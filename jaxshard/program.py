@@ -18,18 +18,11 @@ Shape = tuple[int, ...]
 class Value:
     """An array of the single-device program. `constant` holds its contents if they are known."""
 
-    __slots__ = ("constant", "dtype", "shape")
+    __slots__ = ("constant", "dtype", "ndim", "shape", "size")
 
     def __init__(self, shape: Shape, dtype: Any, constant: np.ndarray | None = None) -> None:
         self.shape, self.dtype, self.constant = shape, dtype, constant
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+        self.ndim, self.size = len(shape), math.prod(shape)
 
     @property
     def nbytes(self) -> int:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,7 +38,7 @@ class Graph:
         self.catalog, self.grid, self.program = catalog, catalog.machine.grid, program
         self.nodes: list[Labels] = []
         self.edges: list[tuple[int, int, int]] = []  # source node, target node, link
-        self.links: dict[Link, int] = {}
+        self._links: dict[tuple[Any, ...], int] = {}  # the fields of each `Link`, which is slower to make
         self._op_nodes: dict[Op, int] = {}
         self._op_slots: dict[Op, list[Slot | None]] = {}
         self._storage: dict[Value, Slot] = {}
@@ -61,6 +61,7 @@ class Graph:
                 slot = self._place(program.outputs[i], edge._replace(fixed=fixed))
             self._link(found, slot, program.outputs[i], 1.0)
             self._outputs.append(slot)
+        self.links = list(map(Link._make, self._links))
 
     def decisions(self, labels: Sequence[int], is_frugal: bool = False) -> Decisions:
         from_states = functools.cache(
@@ -95,9 +96,9 @@ class Graph:
         self, source: Slot | None, target: Slot, value: Value, trips: float, weight: float = _PASSING
     ) -> None:
         if source is not None and source.node != target.node:
-            kinds = self.nodes[source.node], source.number, self.nodes[target.node], target.number
-            link = self.links.setdefault(Link(*kinds, value.nbytes, trips, weight), len(self.links))
-            self.edges.append((source.node, target.node, link))
+            (a, a_slot, _), (b, b_slot, _) = source, target
+            link = self.nodes[a], a_slot, self.nodes[b], b_slot, value.nbytes, trips, weight
+            self.edges.append((a, b, self._links.setdefault(link, len(self._links))))
 
     def _region(self, program: Program, inputs: Sequence[Slot], trips: float) -> list[Slot | None]:
         """Adds the operations of `program`, and gives the slots of its results (None for constants)."""

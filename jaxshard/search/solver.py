@@ -26,7 +26,7 @@ class Solution(NamedTuple):
 class Solver:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.sizes = graph, np.array(graph.grid.sizes, float)
-        self.prices, self.links = Prices(graph.catalog.machine), list(graph.links)
+        self.prices, self.links = Prices(graph.catalog.machine), graph.links
         self.edges = np.array(graph.edges, np.int64).reshape(-1, 3)
         self.classes = np.arange(len(graph.nodes))
         if len(graph.nodes) > _FOLD_ABOVE[min(len(self.sizes), _MOST_AXES_AT_ONCE)]:

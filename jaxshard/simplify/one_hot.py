@@ -29,9 +29,13 @@ _LEAST_SIZE = 8  # of the hot dimensions together
 
 
 def one_hot_as_lookups(program: Program) -> Program:
-    if not {"eq", "iota"} <= {op.name for op in program.walk()}:
-        return program
-    return where_named(("dot_general", "reduce_sum"), _by_lookups)(program)
+    counters: set[Value] = set()
+    for op in program.walk():
+        if op.name == "iota" or (op.name == "broadcast_in_dim" and op.inputs[0] in counters):
+            counters.update(op.outputs)
+        elif op.name == "eq" and not counters.isdisjoint(op.inputs):
+            return where_named(("dot_general", "reduce_sum"), _by_lookups)(program)
+    return program
 
 
 def _by_lookups(builder: Builder, op: Op) -> Sequence[Value] | None:
