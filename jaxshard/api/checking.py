@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +20,19 @@ from jaxshard.errors import ShardingError
 from jaxshard.program import Program, Value
 
 _EPSILON_POWER = 0.45  # the default tolerance is a little under half of a float's digits
-_NOISES = 4  # a result may differ by this many times what nudging the arguments moves it
+# A gradient may be zero but for rounding, and Adam then steps either way. So an entry may differ by a few
+# times the most that it moves in so many runs on nudged arguments.
+_NOISES, _NUDGES = 4, 32
+_MOVES = (
+    "broadcast_in_dim",
+    "concatenate",
+    "dynamic_slice",
+    "gather",
+    "reshape",
+    "slice",
+    "squeeze",
+    "transpose",
+)
 
 
 def to_host(array: Any) -> Any:
@@ -40,34 +53,39 @@ def check(
     want = run(arrays)
     if tolerance is not None:
         return compare(got, want, paths, tolerance)
-    nudged = functools.cache(lambda: run(list(map(_nudged, arrays))))
-    for i, epsilon in enumerate(_epsilons(program)):
-        compare_leaf = functools.partial(_compare, got[i], want[i], paths[i], epsilon**_EPSILON_POWER)
-        try:
-            compare_leaf()
-        except ShardingError:  # a gradient that is zero but for rounding, say, and what Adam makes of it
-            if any(op.has_effects or op.name == "pure_callback" for op in program.walk()):
-                raise  # another run might differ for other reasons than rounding
-            compare_leaf(nudged()[i])
+    shares = [epsilon**_EPSILON_POWER for epsilon in _epsilons(program)]
+    noise: dict[int, Any] = dict.fromkeys(range(len(want)), 0.0)  # of the results that still differ
+    # With a callback, another run might differ for other reasons than rounding.
+    is_pure = not any(op.has_effects or op.name == "pure_callback" for op in program.walk())
+    for nudges in itertools.count(1):
+        errors = {i: _mismatch(got[i], want[i], paths[i], shares[i], moved) for i, moved in noise.items()}
+        if not (differing := [i for i, error in errors.items() if error]):
+            return
+        if nudges > _NUDGES or not is_pure or not all(shares[i] for i in differing):
+            raise ShardingError(errors[differing[0]])
+        again = run([_nudged(array, nudges) for array in arrays])
+        with np.errstate(invalid="ignore"):
+            noise = {i: np.fmax(noise[i], np.abs(_widened(again[i]) - _widened(want[i]))) for i in differing}
 
 
 def _epsilons(program: Program) -> list[float]:
-    """For each result, the epsilon of the narrowest float that it is computed from."""
+    """For each float result, the epsilon of the narrowest float that is computed on the way; else 0."""
     own = lambda v: float(jnp.finfo(v.dtype).eps) if jnp.issubdtype(v.dtype, jnp.inexact) else 0.0
     found: dict[Value, float] = {}
     for op in program.ops:
-        inside = [value for region in op.regions for inner in region.walk() for value in inner.outputs]
-        worst = max([found.get(v) or own(v) for v in (*op.inputs, *op.outputs, *inside)], default=0.0)
+        steps = [inner for region in op.regions for inner in region.walk()] if op.regions else [op]
+        rounded = [own(value) for step in steps if step.name not in _MOVES for value in step.outputs]
+        worst = max([0.0, *rounded, *(found.get(value, 0.0) for value in op.inputs)])
         found.update({value: worst for value in op.outputs if own(value)})
-    return [found.get(value) or own(value) for value in program.outputs]
+    return [max(found.get(value, 0.0), own(value)) for value in program.outputs]
 
 
-def _nudged(array: Any) -> Any:
+def _nudged(array: Any, count: int) -> Any:
     """A few roundings away. Ties stay ties, and round numbers, which may be flags or counts, stay too."""
     if not isinstance(array, np.ndarray) or array.dtype not in (np.float32, np.float64):
         return array
     epsilon = np.finfo(jax.dtypes.canonicalize_dtype(array.dtype)).eps
-    return np.where(array.astype(jnp.bfloat16) == array, array, array * array.dtype.type(1 - 4 * epsilon))
+    return np.where(array.astype(jnp.bfloat16) == array, array, array * array.dtype.type(1 - count * epsilon))
 
 
 def _alone(closed: Any) -> Callable[[Sequence[Any]], list[Any]]:
@@ -106,26 +124,32 @@ def _on_one_device(array: Any) -> Any:
 def compare(got: Sequence[Any], want: Sequence[Any], paths: Sequence[str], tolerance: float) -> None:
     """Floats may differ by `tolerance` times the leaf's largest finite value. All else must be equal."""
     for split, alone, path in zip(got, want, paths, strict=True):
-        _compare(split, alone, path, tolerance)
+        if error := _mismatch(split, alone, path, tolerance):
+            raise ShardingError(error)
 
 
-def _compare(split: Any, alone: Any, path: str, tolerance: float, nudged: Any = None) -> None:
-    split, alone, allowed = to_host(split), to_host(alone), 0.0
-    if jnp.issubdtype(alone.dtype, jnp.inexact):
-        wide = np.result_type(np.float32, alone.dtype if alone.dtype.kind in "fc" else "f")
-        split, alone = split.astype(wide), alone.astype(wide)
-        finite = np.isfinite(alone)
-        allowed = tolerance * np.abs(alone[finite]).max(initial=0)
-        if nudged is not None:
-            moved = np.abs(to_host(nudged)[finite].astype(wide) - alone[finite])
-            allowed += _NOISES * moved.max(initial=0, where=np.isfinite(moved))
+def _mismatch(split: Any, alone: Any, path: str, tolerance: float, noise: Any = 0.0) -> str | None:
+    """`noise` is how far rounding alone has moved each entry."""
+    split, alone, allowed = _widened(split), _widened(alone), 0.0
+    if alone.dtype.kind in "fc":
+        allowed = tolerance * np.abs(alone[np.isfinite(alone)]).max(initial=0)
+        with np.errstate(invalid="ignore"):
+            split = np.where(np.abs(split - alone) < allowed + _NOISES * noise, alone, split)
     try:
         if allowed:
             chex.assert_trees_all_close(split, alone, rtol=0, atol=allowed)
         else:
             chex.assert_trees_all_equal(split, alone)
     except AssertionError as error:
-        raise ShardingError(
+        return (
             f"{path} differs from one device's by more than {allowed:.3g}. If the function magnifies "
             f"rounding, pass a larger `tolerance`. {error}"
-        ) from None
+        )
+    return None
+
+
+def _widened(array: Any) -> np.ndarray:
+    """On the host, and as at least float32 if it is a float."""
+    array = to_host(array)
+    is_narrow = jnp.issubdtype(array.dtype, jnp.floating) and array.itemsize < 4
+    return array.astype(np.float32) if is_narrow else array

@@ -27,15 +27,19 @@ class Executable:
     """`planned` gives way to a tighter plan if XLA needs more than the limit."""
 
     def __init__(self, planned: Planned) -> None:
-        self.planned = planned
+        self.planned, self._jitted = planned, functools.lru_cache(maxsize=1)(_flat_jit)
         self._is_known_to_fit = not isinstance(planned.mesh, Mesh)  # nothing compiles without devices
+
+    @property
+    def fitted(self) -> Planned:
+        """The plan that will run."""
+        self._fit(lambda planned: self._jitted(planned).lower(*_structs(planned)))
+        return self.planned
 
     @functools.cached_property
     def flat(self) -> Callable[..., Sequence[Any]]:
         """Takes placed arrays, donates those that results replace, and gives the results in order."""
-        jitted = functools.cache(_flat_jit)
-        self._fit(lambda planned: jitted(planned).lower(*_structs(planned)))
-        run, places = jitted(self.planned), _places(self.planned)
+        run, places = self._jitted(self.fitted), _places(self.planned)
         return run if places is None else lambda *arrays: operator.itemgetter(*places)(run(*arrays))
 
     @functools.cached_property

@@ -138,9 +138,9 @@ class Parallelized:
 
     def _copies(self, arrays: Sequence[Any], structure: Structure) -> list[Any]:
         _refuse_structs(arrays, structure)
-        planned = self._executable(arrays, structure).planned
-        _refuse_abstract(planned.mesh)
-        return list(map(placing.copied, arrays, planned.in_shardings))
+        executable = self._executable(arrays, structure)
+        _refuse_abstract(executable.planned.mesh)
+        return list(map(placing.copied, arrays, executable.fitted.in_shardings))
 
     def _call_inside_trace(self, arrays: list[Any], structure: Structure, found: Executable | Traced) -> Any:
         if isinstance(found, Traced):

@@ -24,6 +24,7 @@ class Planned:
     mesh: Any
     compilation: Compilation
     arrived: frozenset[int] = frozenset()  # the arguments that are taken as they arrive
+    former_inputs: tuple[Layout, ...] = ()  # of the plan that this one replaced, by which users may place
 
     @functools.cached_property
     def in_shardings(self) -> list[NamedSharding]:
@@ -36,7 +37,8 @@ class Planned:
     def suits(self, arrivals: Sequence[Any]) -> bool:
         """Whether this is the plan for arguments that arrive so, or the one that placed them so."""
         arriving, inputs = self.task.arriving(self.mesh, arrivals), self.compilation.decisions.inputs
-        return self.arrived <= arriving.keys() and all(inputs[i] == layout for i, layout in arriving.items())
+        is_known = lambda i: arriving[i] in (inputs[i], *self.former_inputs[i : i + 1])
+        return self.arrived <= arriving.keys() and all(map(is_known, arriving))
 
     def plan_for(self, arrivals: Sequence[Any]) -> Plan:
         """Marks the split arguments whose layout the plan cannot take, such as one of another mesh."""

@@ -57,7 +57,8 @@ def tightened(planned: Planned, limit: float, keeps_layouts: bool) -> Planned:
         tighter = dataclasses.replace(tighter, boundary=boundary)
     with progress(planned.task.name) as report:
         compilation = compile_program(planned.task.program, tighter, report)
-    return dataclasses.replace(planned, compilation=dataclasses.replace(compilation, problem=problem))
+    compilation, former = dataclasses.replace(compilation, problem=problem), planned.former_inputs
+    return dataclasses.replace(planned, compilation=compilation, former_inputs=former or decisions.inputs)
 
 
 def _leaves_room(compilation: Compilation) -> bool:

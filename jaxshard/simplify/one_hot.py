@@ -89,19 +89,24 @@ Hot = dict[int, _Index]  # each after those that its index depends on
 def _hot_parts(builder: Builder, value: Value) -> list[tuple[Value, Hot, Sequence[int]]]:
     """Hot arrays that add up to `value`, each with the dimensions that stay in the sum; or none."""
     parts, waiting = list[tuple[Value, Hot, Sequence[int]]](), [value]
+    is_float = jnp.issubdtype(value.dtype, jnp.floating)  # a sum of integers may wrap
     while waiting and len(parts) + len(waiting) <= _MOST_PARTS:
         part, kept = waiting.pop(), list(range(value.ndim))
-        if (op := builder.made_by(part, "add")) and all(x.shape == value.shape for x in op.inputs):
+        if (
+            is_float
+            and (op := builder.made_by(part, "add"))
+            and all(x.shape == value.shape for x in op.inputs)
+        ):
             waiting += op.inputs
             continue
-        if op := builder.made_by(part, "reduce_sum"):
+        if is_float and (op := builder.made_by(part, "reduce_sum")):
             (part,) = op.inputs
             kept = [dim for dim in range(part.ndim) if dim not in op.params["axes"]]
         hot = _in_order(_hot(builder, part, _DEEPEST))
-        if np.prod([part.shape[dim] for dim in hot if dim in kept]) < _LEAST_SIZE:
+        if not part.size or np.prod([part.shape[dim] for dim in hot if dim in kept]) < _LEAST_SIZE:
             return []
         parts.append((part, hot, kept))
-    return [] if waiting or (len(parts) > 1 and not jnp.issubdtype(value.dtype, jnp.floating)) else parts
+    return [] if waiting else parts
 
 
 def _in_order(hot: Hot) -> Hot:

@@ -54,9 +54,15 @@ def test_check_allows_for_what_adam_makes_of_a_gradient_that_is_only_rounding():
 
 
 def test_check_holds_each_result_to_the_narrowest_float_behind_it():
-    fn = lambda x, y: (2 * x, x.astype(jnp.bfloat16).astype(jnp.float32) + y, y.argmax())
-    program = to_program(to_jaxpr(fn, *[normal(0, 4)] * 2))
+    fn = lambda x, narrow: (x * narrow[::2], x.astype(jnp.bfloat16) + x, x.argmax())
+    program = to_program(to_jaxpr(fn, normal(0, 4), jnp.ones(8, jnp.bfloat16)))
     assert checking._epsilons(program) == [2**-23, 2**-7, 0]
+
+
+def test_one_noisy_entry_excuses_no_other():
+    want, noise = np.ones(4, np.float32), np.array([1.0, 0, 0, 0])
+    assert not checking._mismatch(np.float32([-1, 1, 1, 1]), want, "w", 1e-3, noise)
+    assert "w differs" in checking._mismatch(np.float32([1, 1, 1, -1]), want, "w", 1e-3, noise)
 
 
 def test_check_names_the_leaf_that_differs():

@@ -88,8 +88,11 @@ def test_layouts_change_where_nothing_else_fits(monkeypatch):
         parallelize(sgd, memory_limit=2 * first.peak_bytes, **TIGHT)(PARAMS, X)
     step = parallelize(sgd, memory_limit=int(re.search(r"\((\d+) bytes", str(refusal.value))[1]), **TIGHT)
     assert step.plan(PARAMS, X).in_shardings == first.in_shardings
-    step.check(PARAMS, X)
-    assert step.plan(PARAMS, X).in_shardings != first.in_shardings
+    params, x = jax.device_put((PARAMS, X), first.in_shardings)
+    placed, second = step.place(PARAMS, X), step.plan(PARAMS, X)
+    assert jax.tree.map(lambda array: array.sharding, placed) == second.in_shardings != first.in_shardings
+    step.check(params, x)
+    assert_same(step(step(params, x), x), sgd(sgd(PARAMS, X), X))
 
 
 def test_a_crowded_plan_gives_way_to_a_roomier_one_that_is_as_fast():

@@ -41,8 +41,12 @@ def test_a_product_with_a_one_hot_array_is_a_lookup(name):
         lambda x, ids: (one_hot(ids, 10) + 0.1) @ x[0, :10],
         lambda x, ids: (x[0].round() == jnp.arange(12)).astype(float) @ x[0],
         lambda x, ids: (one_hot(ids, 10) * jax.nn.log_softmax(x[:, :6] @ x[0, :, :10])).sum(-1),
+        lambda x, ids: one_hot(ids[:, :0], 10).sum(1) @ x[0, :10],
+        lambda x, ids: jnp.dot(
+            *[one_hot(ids, 10, dtype=np.int8).sum(1, np.int8)[0]] * 2, preferred_element_type=float
+        ),
     ],
-    ids=["smoothed", "several matches", "cross-entropy"],
+    ids=["smoothed", "several matches", "cross-entropy", "empty bags", "counts that may wrap"],
 )
 def test_other_products_stay(other):
     assert not applies(NAME, other, X, IDS)
