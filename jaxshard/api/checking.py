@@ -23,16 +23,8 @@ _EPSILON_POWER = 0.45  # the default tolerance is a little under half of a float
 # A gradient may be zero but for rounding, and Adam then steps either way. So an entry may differ by a few
 # times the most that it moves in so many runs on nudged arguments.
 _NOISES, _NUDGES = 4, 32
-_MOVES = (
-    "broadcast_in_dim",
-    "concatenate",
-    "dynamic_slice",
-    "gather",
-    "reshape",
-    "slice",
-    "squeeze",
-    "transpose",
-)
+_MOVES = {"broadcast_in_dim", "concatenate", "gather", "reshape", "squeeze", "transpose"}
+_MOVES |= {"dynamic_slice", "slice"}
 
 
 def to_host(array: Any) -> Any:
