@@ -21,9 +21,11 @@ def analyse(
     traced: Traced, structure: Structure, handles: Mapping[int, Handle], wide: Collection[int]
 ) -> tuple[Roles, Rewrite]:
     """`traced` saw every table at its full height."""
-    program = unwrapped(to_program(traced.closed), frozenset(handle.height for handle in handles.values()))
-    inputs, paths, donated = program.inputs, table_paths(structure), structure.donated_arrays()
-    uses = Uses(program, {inputs[i]: h for i, h in handles.items()}, {inputs[i]: paths[i] for i in handles})
+    whole, paths, donated = to_program(traced.closed), table_paths(structure), structure.donated_arrays()
+    inputs = whole.inputs
+    tables = {inputs[i]: handle for i, handle in handles.items()}
+    program = unwrapped(whole, tables)
+    uses = Uses(program, tables, {inputs[i]: paths[i] for i in handles})
     paired = state.pair(program, structure.tree, traced.results, donated)[0]
     wrapped, result_paths = handles_in(traced.results), traced.result_paths()
     successors, updated = {}, {}  # type: ignore[var-annotated]

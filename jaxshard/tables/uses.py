@@ -52,9 +52,10 @@ def tall_operands(op: Op) -> list[Value] | None:
     return [op.inputs[0]] if op.name not in READS and access_of(op) else None
 
 
-def unwrapped(program: Program, heights: frozenset[int]) -> Program:
+def unwrapped(program: Program, tables: Mapping[Value, Handle]) -> Program:
     """Without what hides a table or its ids: sums with zeros, and `jax.checkpoint`'s barriers."""
     fills: dict[Value, np.ndarray | None] = {}  # such as an optimizer's change to a table with no lookup
+    heights = {handle.height for handle in tables.values()}
 
     def replacement(builder: Builder, op: Op) -> Sequence[Value] | None:
         if op.name == "optimization_barrier":
@@ -68,7 +69,10 @@ def unwrapped(program: Program, heights: frozenset[int]) -> Program:
         known = [fills[value] if value in fills else builder.fill_of(value) for value in op.inputs]
         fills[op.outputs[0]] = fill_given(op, known)
         for i in {"add": (0, 1), "sub": (0,)}.get(op.name, ()):
-            if is_zero(known[1 - i]) and op.inputs[i].shape == op.outputs[0].shape:
+            # A computed zero may be 0 * NaN, so it is dropped only where it would change a table.
+            is_plain = i == 0 and is_zero(builder.fill_of(op.inputs[1]))
+            is_spared = op.inputs[i] in tables and is_zero(known[1 - i])
+            if (is_plain or is_spared) and op.inputs[i].shape == op.outputs[0].shape:
                 return [op.inputs[i]]
         return None
 

@@ -100,3 +100,9 @@ def test_a_table_with_no_lookup_stays_as_it_is(name, bags):
         params = {"used": table(ARRAY), "unused": table(ARRAY)}
         states.append(train(step, (params, optimizer.init(params)), [integers(0, 200, bags, 3)] * 2))
     assert_trained_alike(*states)
+
+
+def test_zero_times_nan_spreads_in_an_array_as_tall_as_the_table():
+    step = jaxshard.parallelize(lambda table, ids, x, y: table[ids].sum() + (x + 0.0 * y))
+    x, y = (np.full(len(ARRAY), fill, np.float32) for fill in (1, np.nan))
+    assert np.isnan(step(Table.from_array(ARRAY), np.arange(4), x, y)).all()
