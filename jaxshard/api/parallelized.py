@@ -121,10 +121,8 @@ class Parallelized:
         self._check(*self._bind(args, kwargs), tolerance)
 
     def _check(self, arrays: list[Any], structure: Structure, tolerance: float | None) -> None:
-        _refuse_structs(arrays, structure)
-        executable = self._executable(arrays, structure)
-        run, task = _prepared(executable, arrays).run, executable.planned.task
-        got = run(*self._copies(arrays, structure))
+        copies, executable = self._copies(arrays, structure), self._executable(arrays, structure)
+        got, task = _prepared(executable, copies).run(*copies), executable.planned.task
         with jax.set_mesh(None):
             checking.check(got, task.traced, task.program, arrays, tolerance)
 

@@ -45,9 +45,9 @@ def _by_lookups(builder: Builder, op: Op) -> Sequence[Value] | None:
     for side, operand in enumerate(op.inputs):
         if parts := _hot_parts(builder, operand):
             entries = [_Entries(builder, op.source, *part) for part in parts]
-            totals = [_sum(op, e) if op.name == "reduce_sum" else _product(op, side, e) for e in entries]
             # XLA fuses a plain sum well enough; the gain is in the product that is then not taken.
             if op.name == "dot_general" or any(found.has_product for found in entries):
+                totals = [_sum(op, e) if op.name == "reduce_sum" else _product(op, side, e) for e in entries]
                 total = lambda *xs: functools.reduce(jnp.add, xs).astype(result.dtype)
                 return inline(builder, op.source, total, *totals)
     return None
@@ -201,6 +201,5 @@ class _Entries:
         trailing = tuple(tuple(first + sorted(dims).index(dim) for dim in dims) for dims in contracted)
         params = {**op.params, "dimension_numbers": (trailing, (tuple(range(first)),) * 2)}
         entry = Value(self.space, op.outputs[0].dtype)
-        return self.builder.add(dataclasses.replace(op, params=params, inputs=tuple(rows), outputs=(entry,)))[
-            0
-        ]
+        product = dataclasses.replace(op, params=params, inputs=tuple(rows), outputs=(entry,))
+        return self.builder.add(product)[0]

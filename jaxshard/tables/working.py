@@ -48,6 +48,7 @@ class WorkingSet:
     def arrange(self, rows: np.ndarray) -> Arrangement:
         """For these rows of the cache. `ABSENT` ones, which come from the host, go anywhere."""
         block, numbers = self._height // self.groups, np.arange(len(rows))
+        # NumPy's stable sort of 16-bit keys is a radix sort.
         homes = np.where(rows == ABSENT, numbers % self.groups, rows // block).astype(np.uint16)
         counts = np.bincount(homes, minlength=self.groups)
         self._make_room(self.groups * int(counts.max()))
