@@ -3,8 +3,6 @@
 python benchmarks/speed.py [NAME...]
 """
 
-from __future__ import annotations
-
 import statistics
 import sys
 import time

@@ -3,8 +3,6 @@
 Every program is a step: it takes (state, data) and gives (new state, a result). The state is donated.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from pathlib import Path

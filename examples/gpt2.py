@@ -1,7 +1,5 @@
 """The published GPT-2 under bare `@parallelize`: one device's logits, greedy text and fine-tuning losses."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """GPT-2 in plain single-device JAX. Nothing here knows about sharding."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

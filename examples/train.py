@@ -1,7 +1,5 @@
 """Plans a small transformer's training step, checks it against one device, and trains."""
 
-from __future__ import annotations
-
 import gpt2_model
 import jax
 import numpy as np

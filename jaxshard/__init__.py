@@ -1,11 +1,11 @@
 """Splits a single-device JAX function over many devices, with a plan you can read."""
 
 from jaxshard import collectives
-from jaxshard.comparison import compare
-from jaxshard.decorator import parallelize
+from jaxshard.api.decorator import parallelize
+from jaxshard.cost.hardware import Hardware
 from jaxshard.errors import ShardingError
-from jaxshard.hardware import Hardware
 from jaxshard.plan import Plan
+from jaxshard.plan.comparison import compare
 from jaxshard.rules.rule import Rule, rule
 from jaxshard.tables.checkpoint import restore, save
 from jaxshard.tables.table import Table

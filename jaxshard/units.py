@@ -1,7 +1,5 @@
 """Counts, sizes and times as people write them."""
 
-from __future__ import annotations
-
 import re
 from numbers import Integral
 

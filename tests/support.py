@@ -8,8 +8,8 @@ from jax.sharding import Mesh
 
 import jaxshard
 from jaxshard.api.checking import compare
-from jaxshard.simplify import REWRITES, simplify
-from jaxshard.trace import to_jaxpr, to_program
+from jaxshard.ir.tracing import to_jaxpr, to_program
+from jaxshard.rewrites import REWRITES, simplify
 
 # With free links, splitting pays even for the small arrays of a test.
 FREE_LINKS = jaxshard.Hardware(flops=1e9, memory_bandwidth=1e9, link_bandwidth=1e15, link_latency=0.0)

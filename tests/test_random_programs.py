@@ -13,15 +13,15 @@ from jax import lax
 from rules.shards import LONG, UNOPTIMIZED
 from support import FREE_LINKS, mesh_of
 
-from jaxshard.emit import emit
-from jaxshard.hardware import Machine
-from jaxshard.layout import PENDING, Grid
-from jaxshard.pipeline import scheduled, with_rewrites
-from jaxshard.problem import Boundary, Problem
+from jaxshard.backend.emit import emit
+from jaxshard.cost.hardware import Machine
+from jaxshard.driver.pipeline import scheduled, with_rewrites
+from jaxshard.ir.layout import PENDING, Grid
+from jaxshard.ir.tracing import to_jaxpr, to_program
+from jaxshard.rewrites import REWRITES, simplify
 from jaxshard.rules.catalog import Catalog
 from jaxshard.search.graph import Graph
-from jaxshard.simplify import REWRITES, simplify
-from jaxshard.trace import to_jaxpr, to_program
+from jaxshard.search.problem import Boundary, Problem
 
 MESHES = [(2,), (3,), (4,), (8,), (2, 2), (2, 3), (3, 2), (2, 4), (2, 2, 2), (2, 1, 3)]
 

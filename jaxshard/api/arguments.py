@@ -1,7 +1,5 @@
 """Takes a call's arguments apart into arrays and a hashable rest, and puts them together again."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence

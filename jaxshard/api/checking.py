@@ -1,7 +1,5 @@
 """Compares results with one device's."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -17,7 +15,7 @@ from jax.extend import core
 
 from jaxshard.api.tracing import Traced
 from jaxshard.errors import ShardingError
-from jaxshard.program import Program, Value
+from jaxshard.ir.program import Program, Value
 
 _EPSILON_POWER = 0.45  # the default tolerance is a little under half of a float's digits
 # A gradient may be zero but for rounding, and Adam then steps either way. So an entry may differ by a few

@@ -1,7 +1,5 @@
 """A plan as a jitted function, with its memory limit checked against XLA's own figure."""
 
-from __future__ import annotations
-
 import functools
 import math
 import operator
@@ -15,7 +13,7 @@ from jax.sharding import Mesh
 
 from jaxshard.api import fitting, meshes
 from jaxshard.api.planned import Planned
-from jaxshard.emit import emit
+from jaxshard.backend.emit import emit
 from jaxshard.schedule import tuned_for_xla
 from jaxshard.schedule.donation import is_updated_in_part, written_in_place
 

@@ -1,7 +1,5 @@
 """Holds a plan to the memory limit by XLA's own figure, which a prediction can miss."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Chooses the mesh, or the meshes to try."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
@@ -13,7 +11,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
 from jaxshard.errors import ShardingError
-from jaxshard.layout import spec_axes
+from jaxshard.ir.layout import spec_axes
 
 NO_MESH = AbstractMesh((), ())
 _AXIS_NAMES = ("x", "y", "z")

@@ -1,7 +1,5 @@
 """A call inside `jit`, `grad`, `vmap` or a loop."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +15,7 @@ from jaxshard.api.options import Options
 from jaxshard.api.processes import compare_with_others
 from jaxshard.api.tracing import Traced
 from jaxshard.api.transforms import Derived, Flat, transformable
-from jaxshard.layout import spec_axes
+from jaxshard.ir.layout import spec_axes
 
 Parallelize = Callable[[Flat, Options], Flat]
 

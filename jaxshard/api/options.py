@@ -1,7 +1,5 @@
 """The decorator's options, checked when it is applied."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,11 +8,11 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
-from jaxshard import hardware as chips
 from jaxshard.api.pins import each_pin
+from jaxshard.cost import hardware as chips
+from jaxshard.cost.hardware import Hardware
 from jaxshard.errors import ShardingError
-from jaxshard.hardware import Hardware
-from jaxshard.layout import Grid
+from jaxshard.ir.layout import Grid
 from jaxshard.plan import Plan
 from jaxshard.units import parse_bytes
 

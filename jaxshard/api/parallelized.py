@@ -1,7 +1,5 @@
 """The function that `parallelize` gives."""
 
-from __future__ import annotations
-
 import functools
 import types
 from collections.abc import Callable, Hashable, Sequence

@@ -1,7 +1,5 @@
 """The layouts that the caller fixes: pins, and the layouts in which arguments arrive."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -13,8 +11,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxshard.api.arguments import Structure, Tree, result_name
 from jaxshard.api.meshes import same_places
 from jaxshard.errors import ShardingError
-from jaxshard.layout import WHOLE, Grid, Layout, spec_axes
-from jaxshard.program import Value
+from jaxshard.ir.layout import WHOLE, Grid, Layout, spec_axes
+from jaxshard.ir.program import Value
 
 
 def _is_free(pin: Any) -> bool:

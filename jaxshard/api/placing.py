@@ -1,7 +1,5 @@
 """Moves arguments onto the devices."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

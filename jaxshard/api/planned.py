@@ -1,7 +1,5 @@
 """A task with its mesh and its compilation, and the `Plan` that shows them to the user."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -11,8 +9,8 @@ from typing import Any
 from jax.sharding import NamedSharding
 
 from jaxshard.api.task import Task
-from jaxshard.layout import Layout
-from jaxshard.pipeline import Compilation
+from jaxshard.driver.pipeline import Compilation
+from jaxshard.ir.layout import Layout
 from jaxshard.plan import Plan, describe, recipe
 from jaxshard.plan.places import portable
 from jaxshard.plan.records import TableUpdate

@@ -1,7 +1,5 @@
 """Finds the plan for a call. It traces once for each set of shapes, and plans once for each layout."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """What the processes of one `jax.distributed` run must agree on before they run together."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor

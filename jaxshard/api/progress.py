@@ -1,7 +1,5 @@
 """Tells the user what a long planning run is doing."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 import threading

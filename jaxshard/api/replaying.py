@@ -1,14 +1,12 @@
 """Applies a given plan to a task with no search, and refuses one that was made for something else."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any
 
 from jaxshard.api.planned import Planned
 from jaxshard.api.task import Task
 from jaxshard.errors import ShardingError
-from jaxshard.layout import Layout
+from jaxshard.ir.layout import Layout
 from jaxshard.plan import Plan, recipe
 
 _WAY_OUT = "drop `plan=` to search again."

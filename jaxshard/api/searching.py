@@ -1,7 +1,5 @@
 """Searches for a task's plan: on one mesh, on the best shape of mesh, or again for less memory."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import math
@@ -15,8 +13,8 @@ from jaxshard.api.pausing import without_cycle_collection
 from jaxshard.api.planned import Planned
 from jaxshard.api.progress import Report, progress
 from jaxshard.api.task import Task
-from jaxshard.layout import Grid
-from jaxshard.pipeline import Compilation, compile_program
+from jaxshard.driver.pipeline import Compilation, compile_program
+from jaxshard.ir.layout import Grid
 from jaxshard.schedule.overlap import NoExchange
 from jaxshard.schedule.steps import Step
 

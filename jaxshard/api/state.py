@@ -1,13 +1,11 @@
 """Pairs each result with the argument that it replaces, so that state goes out as it came in."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxshard.api.arguments import Tree
-from jaxshard.program import Program, Value
+from jaxshard.ir.program import Program, Value
 
 _NEAREST = 4  # origins kept for a value, which keeps the walk linear
 _MIXING = ("dot_general", "conv_general_dilated")

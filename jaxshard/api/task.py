@@ -1,7 +1,5 @@
 """One function at one set of shapes: its program, and what the caller demands of its plan."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,14 +8,14 @@ from jaxshard.api import pins, state
 from jaxshard.api.arguments import Structure
 from jaxshard.api.options import Options
 from jaxshard.api.tracing import Traced
+from jaxshard.cost.hardware import Machine
+from jaxshard.driver.pipeline import Compilation
 from jaxshard.errors import ShardingError
-from jaxshard.hardware import Machine
-from jaxshard.layout import Grid, Layout
-from jaxshard.pipeline import Compilation
+from jaxshard.ir.layout import Grid, Layout
+from jaxshard.ir.tracing import to_program
 from jaxshard.plan import describe
-from jaxshard.problem import Boundary, Problem
-from jaxshard.simplify import simplify
-from jaxshard.trace import to_program
+from jaxshard.rewrites import simplify
+from jaxshard.search.problem import Boundary, Problem
 from jaxshard.units import format_bytes
 
 _VALUES_IN_AN_ERROR = 5

@@ -1,7 +1,5 @@
 """Traces the user's function on one device's shapes."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Callable, Sequence
@@ -14,7 +12,7 @@ from jax.sharding import AbstractMesh, AxisType
 from jaxshard.api.arguments import Structure, Tree, is_array, result_name
 from jaxshard.api.meshes import NO_MESH, with_auto_axes
 from jaxshard.errors import ShardingError
-from jaxshard.trace import to_jaxpr
+from jaxshard.ir.tracing import to_jaxpr
 
 
 @dataclass(frozen=True, eq=False)

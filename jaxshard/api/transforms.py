@@ -3,8 +3,6 @@
 Differentiating the split program instead would lose custom derivatives, which tracing has inlined.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Attention over a split sequence, with keys and values passed round a ring."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax

@@ -5,8 +5,6 @@ of group g work on block (g - s) mod `groups`. The pairwise exchange, ring produ
 differ only in how blocks come and go. Each moves as many bytes as the collective that it replaces.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Checks the arguments of the public routines while they are traced."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

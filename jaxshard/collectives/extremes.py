@@ -1,7 +1,5 @@
 """Maxima and minima across devices that keep NaN, which `lax.pmax` and `lax.pmin` drop on CPU."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax

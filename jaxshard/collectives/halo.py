@@ -3,8 +3,6 @@
 Halos, shifts, uneven slices, padding and concatenation along a split dimension are all this routine.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence

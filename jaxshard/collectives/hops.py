@@ -1,7 +1,5 @@
 """Carries out the hops of a route on one device's shard."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from typing import Any
@@ -13,8 +11,8 @@ from jax import lax
 
 from jaxshard.collectives.rounds import fewest_rounds, mine, permute, resized, rows_at
 from jaxshard.collectives.routes import Hop
-from jaxshard.layout import Grid, Layout
-from jaxshard.program import Shape
+from jaxshard.ir.layout import Grid, Layout
+from jaxshard.ir.program import Shape
 
 
 def take_hop(x: Any, hop: Hop, shape: Shape, grid: Grid) -> jax.Array:

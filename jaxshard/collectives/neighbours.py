@@ -1,7 +1,5 @@
 """Arrays sent to listed ranks and received from listed ranks."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple

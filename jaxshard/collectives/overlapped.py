@@ -1,7 +1,5 @@
 """The pairwise exchange and ring products, for a user's own `shard_map`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

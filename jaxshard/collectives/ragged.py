@@ -1,7 +1,5 @@
 """An all-to-all whose pieces have sizes that are known only when it runs."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

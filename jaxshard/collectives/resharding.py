@@ -1,7 +1,5 @@
 """Moves a shard from one layout to another, by the routes that the compiler takes."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,9 +12,9 @@ from jaxshard.collectives.checks import device_count, dimension, manual_axes
 from jaxshard.collectives.hops import take_hop
 from jaxshard.collectives.rounds import AxisName, axes_of
 from jaxshard.collectives.routes import route
+from jaxshard.cost.hardware import PROFILES, Hardware, Machine
 from jaxshard.errors import ShardingError
-from jaxshard.hardware import PROFILES, Hardware, Machine
-from jaxshard.layout import Grid, Layout, spec_axes
+from jaxshard.ir.layout import Grid, Layout, spec_axes
 
 
 def reshard(

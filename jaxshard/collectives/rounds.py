@@ -1,7 +1,5 @@
 """Point-to-point messages, as the fewest `ppermute` rounds."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any

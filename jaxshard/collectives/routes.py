@@ -1,7 +1,5 @@
 """Finds the cheapest sequence of collectives from one layout to another."""
 
-from __future__ import annotations
-
 import functools
 import heapq
 import itertools
@@ -9,10 +7,10 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxshard.hardware import Machine
-from jaxshard.layout import Axes, Grid, Layout
-from jaxshard.program import Shape
-from jaxshard.traffic import RECEIVED
+from jaxshard.cost.hardware import Machine
+from jaxshard.cost.traffic import RECEIVED
+from jaxshard.ir.layout import Axes, Grid, Layout
+from jaxshard.ir.program import Shape
 
 
 class Hop(NamedTuple):

@@ -1,7 +1,5 @@
 """Reads a plan's rows off the schedule, so that they cannot disagree with the program."""
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -9,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxshard.hardware import Machine
-from jaxshard.pipeline import Compilation
+from jaxshard.cost.hardware import Machine
+from jaxshard.driver.pipeline import Compilation
+from jaxshard.ir.program import Value
 from jaxshard.plan.exchanges import exchanges
 from jaxshard.plan.folding import path_of, without_numbers
 from jaxshard.plan.pin_costs import pin_costs
 from jaxshard.plan.places import listings, portable
 from jaxshard.plan.records import Collective, Donation, Fallback, Held, Leaf, Line
-from jaxshard.program import Value
 from jaxshard.schedule.donation import written_in_place
 from jaxshard.schedule.steps import Buffer, Step
 

@@ -1,7 +1,5 @@
 """Lays out in time the steps that run transfers beside work: pairwise exchanges and rings."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 

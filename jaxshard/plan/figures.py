@@ -1,7 +1,5 @@
 """The page's pictures, as inline SVG that takes its text colour from the page."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """A plan's file: versioned JSON with a checksum. docs/plans.md describes it."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import hashlib

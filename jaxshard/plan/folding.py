@@ -1,7 +1,5 @@
 """Folds a plan's rows, so that 96 layers read like one."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import re

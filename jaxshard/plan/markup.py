@@ -1,7 +1,5 @@
 """Builds HTML in which every string is text unless this module made it."""
 
-from __future__ import annotations
-
 import html
 from collections.abc import Iterable
 from typing import Any

@@ -1,7 +1,5 @@
 """A plan as HTML: no scripts, nothing fetched, and the colours of the page around it."""
 
-from __future__ import annotations
-
 import textwrap
 from collections.abc import Iterable, Sequence
 from importlib import resources
@@ -117,7 +115,10 @@ def _source(reading: Reading) -> list[Markup]:
         return tag(
             "details",
             tag("summary", tag("span.code", name), f", {percent(seconds, plan.seconds)} of the time"),
-            tag("div.scroll", tag("table.listing", map(row, listing.numbers, texts, found, gaps))),
+            tag(
+                "div.scroll",
+                tag("table.listing", map(row, listing.numbers, texts, found, gaps)),
+            ),
             open="" if seconds >= plan.seconds / 10 else None,
         )
 

@@ -1,7 +1,5 @@
 """What it costs to move values out of, or into, the layouts that the caller fixed."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 

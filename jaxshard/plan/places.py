@@ -1,7 +1,5 @@
 """Names the user's lines: `file:line` as a plan stores it, and as its views show it."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import linecache

@@ -1,11 +1,9 @@
 """A plan: how one function, at one set of shapes, runs on one mesh."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxshard.hardware import Hardware
+from jaxshard.cost.hardware import Hardware
 from jaxshard.plan import file, page
 from jaxshard.plan.reading import Reading
 from jaxshard.plan.records import (

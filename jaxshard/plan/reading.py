@@ -1,15 +1,13 @@
 """What the terminal and the page both say about a plan."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from jaxshard.hardware import Machine
-from jaxshard.layout import Grid
+from jaxshard.cost.hardware import Machine
+from jaxshard.ir.layout import Grid
 from jaxshard.plan.folding import FEW, Leaves, argument_of, fold_collectives, fold_leaves
 from jaxshard.plan.places import shortener
 from jaxshard.plan.records import Collective

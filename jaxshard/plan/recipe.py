@@ -1,17 +1,15 @@
 """The search's decisions as plain data, and their replay with no search."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Iterator
 from typing import Any
 
+from jaxshard.driver.pipeline import Compilation, scheduled, with_rewrites
 from jaxshard.errors import ShardingError
-from jaxshard.layout import Layout
-from jaxshard.pipeline import Compilation, scheduled, with_rewrites
-from jaxshard.problem import Decisions, Problem
-from jaxshard.program import Program, Value
+from jaxshard.ir.layout import Layout
+from jaxshard.ir.program import Program, Value
 from jaxshard.rules.catalog import Catalog
+from jaxshard.search.problem import Decisions, Problem
 
 
 def record(compilation: Compilation) -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """The rows of a plan: plain data, which a saved plan holds in full."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 

@@ -1,7 +1,5 @@
 """A plan for the terminal."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import re

@@ -1,7 +1,5 @@
 """Trees of shardings as JSON. Reading one imports nothing and calls none of the user's code."""
 
-from __future__ import annotations
-
 import collections
 import functools
 import keyword

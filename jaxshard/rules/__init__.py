@@ -1,8 +1,6 @@
 """For each operation, the ways it can be split: one table, filled by one module for each family."""
 
-from __future__ import annotations
-
-from jaxshard.program import Op
+from jaxshard.ir.program import Op
 from jaxshard.rules import (  # noqa: F401
     contractions,
     dynamic,

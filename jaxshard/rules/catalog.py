@@ -1,11 +1,9 @@
 """The choices of every operation, worked out once for each signature."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 
-from jaxshard.hardware import Machine
-from jaxshard.program import Op
+from jaxshard.cost.hardware import Machine
+from jaxshard.ir.program import Op
 from jaxshard.rules import rule_for
 from jaxshard.rules.choices import Choices
 

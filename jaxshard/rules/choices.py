@@ -1,7 +1,5 @@
 """Turns a rule into the choices that a mesh offers, with the time of each."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Sequence
@@ -9,12 +7,12 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jaxshard.hardware import Machine
-from jaxshard.layout import WHOLE, Layout
-from jaxshard.program import Op, Value
+from jaxshard.cost.hardware import Machine
+from jaxshard.cost.traffic import Transfer, transfers_of
+from jaxshard.ir.layout import WHOLE, Layout
+from jaxshard.ir.program import Op, Value
 from jaxshard.rules.rule import Rule, Work
 from jaxshard.rules.site import Site
-from jaxshard.traffic import Transfer, transfers_of
 
 # The share of its operands' and results' memory traffic that an operation really causes.
 _TRAFFIC = {Work.VIEW: 0.0, Work.FUSED: 0.25, Work.REDUCTION: 0.5, Work.UPDATE: 1.0, Work.KERNEL: 1.0}

@@ -1,7 +1,5 @@
 """Matrix products, plain and ragged."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -9,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jaxshard.program import Op
+from jaxshard.ir.program import Op
 from jaxshard.rules.rule import Rule, builtin, dims
 from jaxshard.rules.site import Site
 

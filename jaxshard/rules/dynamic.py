@@ -1,7 +1,5 @@
 """Slices and updates at a position that may be known only at run time."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxshard.layout import WHOLE
-from jaxshard.program import Op, Shape, Value
+from jaxshard.ir.layout import WHOLE
+from jaxshard.ir.program import Op, Shape, Value
 from jaxshard.rules.rule import Rule, Way, Work, builtin, dims
 from jaxshard.rules.site import Site
 from jaxshard.rules.slicing import fetch_window

@@ -1,7 +1,5 @@
 """Callbacks and prints: they see whole operands, and fire on one device."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any, cast
@@ -13,10 +11,10 @@ from jax import lax
 from jax.experimental import io_callback
 
 from jaxshard.errors import ShardingError
-from jaxshard.program import Op
+from jaxshard.ir.program import Op
+from jaxshard.ir.tracing import Bind
 from jaxshard.rules.rule import Rule, all_whole, builtin
 from jaxshard.rules.site import Site
-from jaxshard.trace import Bind
 
 
 def _once(site: Site, call: Any, results: Sequence[Any], *operands: Any) -> list[Any]:

@@ -1,14 +1,12 @@
 """Operations that treat each element alone."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxshard.program import Op, Value
+from jaxshard.ir.program import Op, Value
 from jaxshard.rules.rule import Rule, Work, builtin, dims
 
 _CHEAP = """

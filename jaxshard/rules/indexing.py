@@ -1,7 +1,5 @@
 """Gather and scatter. In a split table each device serves the rows that it holds."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -9,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxshard.program import Op
+from jaxshard.ir.program import Op
 from jaxshard.rules.rule import Rule, Work, builtin
 from jaxshard.rules.site import Site
 

@@ -1,15 +1,13 @@
 """Learns the batch dimensions of an unknown primitive from its `vmap` rule."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Hashable
 
 import jax
 
-from jaxshard.program import Op, Program, Shape
+from jaxshard.ir.program import Op, Program, Shape
+from jaxshard.ir.tracing import to_jaxpr, to_program
 from jaxshard.rules.rule import Rule
-from jaxshard.trace import to_jaxpr, to_program
 
 
 def learned_rule(op: Op) -> Rule | None:

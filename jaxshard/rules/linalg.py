@@ -1,7 +1,5 @@
 """Linear algebra and Fourier transforms."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,8 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jaxshard.layout import WHOLE
-from jaxshard.program import Op
+from jaxshard.ir.layout import WHOLE
+from jaxshard.ir.program import Op
 from jaxshard.rules.rule import Rule, Way, builtin, dims
 from jaxshard.rules.site import Site
 

@@ -4,14 +4,12 @@ It takes `consts` constants and then stacked values. It gives `sums` totals over
 values. Its `body` takes the constants, the running totals and one row of each stacked value.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax.numpy as jnp
 
-from jaxshard.control import Region, expected_trips, run_scan
-from jaxshard.program import Op, Program
+from jaxshard.ir.program import Op, Program
+from jaxshard.ir.regions import Region, expected_trips, run_scan
 from jaxshard.rules import rule_for
 from jaxshard.rules.rule import Rule, builtin
 

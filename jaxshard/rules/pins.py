@@ -1,12 +1,10 @@
 """`with_sharding_constraint` inside the function."""
 
-from __future__ import annotations
-
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxshard.errors import ShardingError
-from jaxshard.layout import Grid, Layout, spec_axes
-from jaxshard.program import Op
+from jaxshard.ir.layout import Grid, Layout, spec_axes
+from jaxshard.ir.program import Op
 
 
 def pinned_layout(op: Op, grid: Grid) -> tuple[Layout, tuple[int, ...]]:

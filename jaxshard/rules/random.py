@@ -1,7 +1,5 @@
 """Random draws that are one device's to the bit."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any, cast
@@ -11,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxshard.program import Op, Value
+from jaxshard.ir.program import Op, Value
+from jaxshard.ir.tracing import Bind
 from jaxshard.rules.elementwise import elementwise
 from jaxshard.rules.rule import Rule, Work, all_whole, builtin, dims
 from jaxshard.rules.site import Site
-from jaxshard.trace import Bind
 
 _FLOPS_A_DRAW = 100
 

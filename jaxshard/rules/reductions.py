@@ -1,7 +1,5 @@
 """Reductions and cumulative operations."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -11,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxshard.collectives.extremes import exact_pmax, exact_pmin
-from jaxshard.program import Op
+from jaxshard.ir.program import Op
 from jaxshard.rules.rule import Rule, Work, builtin, dims
 from jaxshard.rules.site import Site
 

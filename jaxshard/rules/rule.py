@@ -1,15 +1,13 @@
 """What a rule is, and the table that holds them."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from jaxshard.errors import ShardingError
-from jaxshard.layout import PENDING, WHOLE
-from jaxshard.program import Op, Value
+from jaxshard.ir.layout import PENDING, WHOLE
+from jaxshard.ir.program import Op, Value
 
 # A name for each dimension of one operand or result. None marks one that stays whole.
 Factors = Sequence[Hashable]

@@ -1,12 +1,10 @@
 """Operations that rearrange dimensions without reordering any one of them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from jaxshard.program import Op, Shape
+from jaxshard.ir.program import Op, Shape
 from jaxshard.rules.rule import Rule, Work, builtin, dims
 from jaxshard.rules.site import Site, with_local_shape
 

@@ -1,7 +1,5 @@
 """`shifts`: copies of an array, each moved by a static offset. What enters at the edges holds anything."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
@@ -10,7 +8,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from jaxshard.program import Op, Shape
+from jaxshard.ir.program import Op, Shape
 from jaxshard.rules.rule import Rule, Work, builtin, dims
 from jaxshard.rules.site import Site
 from jaxshard.rules.slicing import fetch_window

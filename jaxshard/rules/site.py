@@ -1,7 +1,5 @@
 """One operation with its layouts decided: what a rule's `run` works with."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxshard.layout import Axes, Grid, Layout
-from jaxshard.program import Op, Shape
+from jaxshard.ir.layout import Axes, Grid, Layout
+from jaxshard.ir.program import Op, Shape
 from jaxshard.rules.rule import Rule
 
 

@@ -1,7 +1,5 @@
 """Static slices, padding, concatenation and reversal. Along a split dimension they exchange halos."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +10,7 @@ from jax import lax
 
 from jaxshard.collectives.halo import Piece, fetch_rows
 from jaxshard.collectives.rounds import rows_at
-from jaxshard.program import Op, Shape
+from jaxshard.ir.program import Op, Shape
 from jaxshard.rules.rule import Rule, Work, builtin, dims
 from jaxshard.rules.site import Site
 

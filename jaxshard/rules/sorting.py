@@ -1,7 +1,5 @@
 """Sorts and top-k, with one device's order among ties."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +10,7 @@ from jax import lax
 
 from jaxshard.collectives.halo import Piece, fetch_rows
 from jaxshard.collectives.rounds import resized
-from jaxshard.program import Op
+from jaxshard.ir.program import Op
 from jaxshard.rules.rule import Rule, builtin, dims
 from jaxshard.rules.site import Site
 

@@ -1,7 +1,5 @@
 """JAX's primitives that have no rule, and why. Those that do reach a plan are listed in `plan.fallbacks`."""
 
-from __future__ import annotations
-
 _BY_REASON = {
     "it names a mesh axis, which a single-device function does not have": """
         all_gather all_gather_done all_gather_invariant all_gather_reduced all_gather_reduced_start

@@ -1,7 +1,5 @@
 """Convolutions and pooling. Along a split spatial dimension each device fetches its halo."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -9,7 +7,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from jaxshard.program import Op
+from jaxshard.ir.program import Op
 from jaxshard.rules.reductions import identity
 from jaxshard.rules.rule import Rule, builtin, dims
 from jaxshard.rules.site import Site

@@ -1,17 +1,15 @@
 """From decisions to the list of local operations and collectives, and the passes that improve it."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Iterable
 
-from jaxshard.hardware import Machine
-from jaxshard.schedule.cpu import respelled
+from jaxshard.backend.cpu import respelled
+from jaxshard.backend.sweeps import paired_sweeps
+from jaxshard.cost.hardware import Machine
 from jaxshard.schedule.donation import carrying_stacks
 from jaxshard.schedule.merge import merge_collectives
 from jaxshard.schedule.overlap import Overlapper
 from jaxshard.schedule.steps import Schedule
-from jaxshard.schedule.sweeps import paired_sweeps
 
 
 def improve(schedule: Schedule, machine: Machine, exchange_groups: int | None) -> Schedule:

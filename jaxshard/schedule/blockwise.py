@@ -1,7 +1,5 @@
 """Turns a region into one step, whose body is the work on one block, and prices it."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,13 +9,13 @@ import numpy as np
 from jaxshard.collectives.blocks import Passage, added, block_of, run_in_blocks, step_order, with_block
 from jaxshard.collectives.rounds import resized
 from jaxshard.collectives.routes import COPIES, LOCAL_SHARE
-from jaxshard.layout import WHOLE, Layout
-from jaxshard.program import Value
+from jaxshard.cost.traffic import Transfer
+from jaxshard.ir.layout import WHOLE, Layout
+from jaxshard.ir.program import Value
+from jaxshard.ir.source import Source
 from jaxshard.rules.rule import Work
 from jaxshard.schedule.regions import Region, is_heavy
 from jaxshard.schedule.steps import Buffer, Schedule, Step
-from jaxshard.source import Source
-from jaxshard.traffic import Transfer
 
 
 def blockwise(region: Region, is_read_outside: Callable[[Buffer], bool]) -> Step:

@@ -1,7 +1,5 @@
 """Spells out decisions as steps: each operation on its shards, and the reshards between them."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -15,17 +13,17 @@ from jax import lax
 from jaxshard.collectives.extremes import exact_pmax
 from jaxshard.collectives.hops import take_hop
 from jaxshard.collectives.routes import Hop, hop_seconds, route
-from jaxshard.control import expected_trips
-from jaxshard.layout import Axes, Grid, Layout
-from jaxshard.problem import Decisions
-from jaxshard.program import Op, Program, Shape, Value
+from jaxshard.cost.traffic import Transfer, transfers_of
+from jaxshard.ir.layout import Axes, Grid, Layout
+from jaxshard.ir.program import Op, Program, Shape, Value
+from jaxshard.ir.regions import expected_trips
+from jaxshard.ir.source import Source
 from jaxshard.rules.catalog import STRUCTURAL, Catalog, carried
 from jaxshard.rules.maps import local_trips
 from jaxshard.rules.rule import Work
 from jaxshard.rules.site import Site
 from jaxshard.schedule.steps import Buffer, Schedule, Step, without_unused
-from jaxshard.source import Source
-from jaxshard.traffic import Transfer, transfers_of
+from jaxshard.search.problem import Decisions
 
 _NEARBY = 48  # operations: how long a frugal schedule holds a copy in another layout than the kept one
 

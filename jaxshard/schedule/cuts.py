@@ -7,8 +7,6 @@ Gathering the cut dimension over another mesh axis leaves a block in several *st
 device. A step can take those if its rule could split it that much finer, and never asks for a position.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -21,13 +19,13 @@ from jax import lax
 
 from jaxshard.collectives.hops import take_hop
 from jaxshard.collectives.routes import hop_seconds
-from jaxshard.hardware import Machine
-from jaxshard.layout import PENDING, WHOLE, Grid
-from jaxshard.program import Value
+from jaxshard.cost.hardware import Machine
+from jaxshard.cost.traffic import transfers_of
+from jaxshard.ir.layout import PENDING, WHOLE, Grid
+from jaxshard.ir.program import Value
 from jaxshard.rules.choices import Choices
 from jaxshard.rules.site import Site
 from jaxshard.schedule.steps import Buffer, Step
-from jaxshard.traffic import transfers_of
 
 _BLOCKS = "<blocks>"
 

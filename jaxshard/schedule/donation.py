@@ -1,7 +1,5 @@
 """Which results take over the buffer of a donated argument, and loops that keep to that buffer."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections import deque
@@ -10,10 +8,10 @@ from typing import Any
 
 from jax import lax
 
-from jaxshard.control import Region, run_scan, run_while
-from jaxshard.problem import Boundary
+from jaxshard.ir.regions import Region, run_scan, run_while
 from jaxshard.rules.rule import Work
 from jaxshard.schedule.steps import Buffer, Schedule, Step
+from jaxshard.search.problem import Boundary
 
 
 def written_in_place(schedule: Schedule, boundary: Boundary) -> dict[int, int]:

@@ -1,7 +1,5 @@
 """Predicts what one device holds, by a liveness walk that counts only what XLA really stores."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Merges small independent collectives into few launches."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -13,9 +11,9 @@ import numpy as np
 from jax import lax
 
 from jaxshard.collectives.rounds import resized
-from jaxshard.hardware import Machine
+from jaxshard.cost.hardware import Machine
+from jaxshard.cost.traffic import Transfer
 from jaxshard.schedule.steps import Buffer, Schedule, Step
-from jaxshard.traffic import Transfer
 
 _COPIES = 2  # merging packs the operands, and unpacks the results
 

@@ -1,15 +1,13 @@
 """Runs collectives in steps beside the work that they feed or follow: pairwise exchanges and rings."""
 
-from __future__ import annotations
-
 import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from jaxshard.cost.hardware import Machine
 from jaxshard.errors import ShardingError
-from jaxshard.hardware import Machine
 from jaxshard.schedule.blockwise import blockwise
 from jaxshard.schedule.cuts import Cutter
 from jaxshard.schedule.regions import Region, after_arrival, before_departure, is_even, is_heavy

@@ -1,12 +1,10 @@
 """Finds the steps around a collective that can run block by block."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from jaxshard.collectives.routes import Hop
-from jaxshard.layout import Axes
+from jaxshard.ir.layout import Axes
 from jaxshard.rules.rule import Work
 from jaxshard.schedule.cuts import Cut, Cutter
 from jaxshard.schedule.steps import Buffer, Step

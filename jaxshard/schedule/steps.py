@@ -1,7 +1,5 @@
 """The explicit list of what each device does. The plan's figures and the program both come from it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,12 +8,12 @@ from typing import Any
 import jax
 
 from jaxshard.collectives.routes import Hop
-from jaxshard.layout import Grid, Layout
-from jaxshard.program import Shape, Value
+from jaxshard.cost.traffic import Transfer
+from jaxshard.ir.layout import Grid, Layout
+from jaxshard.ir.program import Shape, Value
+from jaxshard.ir.source import Source
 from jaxshard.rules.rule import Work
 from jaxshard.rules.site import Site
-from jaxshard.source import Source
-from jaxshard.traffic import Transfer
 
 
 @dataclass(slots=True, eq=False)

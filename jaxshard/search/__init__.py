@@ -1,16 +1,14 @@
 """One way to split each operation, at least cost under the memory limit."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jaxshard.problem import Decisions, Problem
-from jaxshard.program import Program
+from jaxshard.ir.program import Program
 from jaxshard.rules.catalog import Catalog
 from jaxshard.search.graph import Graph
 from jaxshard.search.memory import fit
+from jaxshard.search.problem import Decisions, Problem
 from jaxshard.search.solver import Solver
 
 

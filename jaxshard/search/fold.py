@@ -1,7 +1,5 @@
 """Folds repeated layers: nodes that play the same part get one class, and so one label."""
 
-from __future__ import annotations
-
 import numpy as np
 
 _LEAST_REPEATS = 3

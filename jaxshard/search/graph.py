@@ -4,8 +4,6 @@ Loops and branches are part of the one graph. A body's costs count once for each
 value has one node, which its initial value and the body's result both feed.
 """
 
-from __future__ import annotations
-
 import functools
 from collections import Counter
 from collections.abc import Sequence
@@ -13,14 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxshard.control import expected_trips
-from jaxshard.layout import PENDING, Layout
-from jaxshard.problem import Boundary, Decisions
-from jaxshard.program import Op, Program, Value
+from jaxshard.ir.layout import PENDING, Layout
+from jaxshard.ir.program import Op, Program, Value
+from jaxshard.ir.regions import expected_trips
 from jaxshard.rules.catalog import STRUCTURAL, Catalog, carried
 from jaxshard.rules.pins import pinned_layout
 from jaxshard.rules.rule import Work, can_be_pending
 from jaxshard.search.labels import Labels, Link, Place, op_labels, place_labels
+from jaxshard.search.problem import Boundary, Decisions
 
 # The weight in memory of a value that is gone before the peak or made after it. Some others like it
 # are there at the peak, so it cannot be free.

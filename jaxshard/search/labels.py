@@ -1,7 +1,5 @@
 """The options of one node of the search graph, and the links between nodes."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxshard.layout import PENDING, WHOLE, Grid, Layout
-from jaxshard.program import Value
+from jaxshard.ir.layout import PENDING, WHOLE, Grid, Layout
+from jaxshard.ir.program import Value
 from jaxshard.rules.choices import Choices, local_bytes
 
 

@@ -1,7 +1,5 @@
 """Finds the fastest labels that fit in memory, by putting a price on each byte held."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import NamedTuple

@@ -6,8 +6,6 @@ gives a lower bound on E. `_improve` then makes single-node moves, and `_improve
 a whole forest of nodes at a time.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 

@@ -4,14 +4,12 @@ This is a closed form of what `collectives.routes` finds for one pair: slice, sc
 take the other sums, exchange, and gather last.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from jaxshard.collectives.routes import COPIES, LOCAL_SHARE
-from jaxshard.hardware import Machine
-from jaxshard.layout import PENDING, WHOLE
-from jaxshard.traffic import RECEIVED
+from jaxshard.cost.hardware import Machine
+from jaxshard.cost.traffic import RECEIVED
+from jaxshard.ir.layout import PENDING, WHOLE
 
 
 class Prices:

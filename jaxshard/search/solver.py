@@ -1,7 +1,5 @@
 """Labels the graph at least time plus a price on memory."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np

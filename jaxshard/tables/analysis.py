@@ -1,7 +1,5 @@
 """Traces a step that takes tables, and works out their roles in it."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
@@ -9,12 +7,12 @@ from jaxshard.api import state
 from jaxshard.api.arguments import Structure
 from jaxshard.api.tracing import Traced
 from jaxshard.errors import ShardingError
+from jaxshard.ir.tracing import to_program
 from jaxshard.tables.handle import Handle
 from jaxshard.tables.rewrite import Rewrite
 from jaxshard.tables.split import Roles
 from jaxshard.tables.table import handles_in
 from jaxshard.tables.uses import Uses, unwrapped
-from jaxshard.trace import to_program
 
 
 def analyse(

@@ -1,7 +1,5 @@
 """A worker's store, with its header and the writes that are still owed to it."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """The arrays on the devices, one for each field, and moves of rows between them and the host."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence

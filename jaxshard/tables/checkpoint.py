@@ -1,7 +1,5 @@
 """`save` and `restore`. Rows are written by id, so they fit any cache, store and number of workers."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

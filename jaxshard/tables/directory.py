@@ -1,7 +1,5 @@
 """Which row lies in which slot of a cache, and which rows leave first."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from jaxshard.tables.index import ABSENT, index_for, spread

@@ -1,7 +1,5 @@
 """The files of a checkpoint: NumPy arrays with checksums, and a manifest that is written last."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os
@@ -92,7 +90,7 @@ def read_manifest(root: Path) -> dict[str, Any]:
         is_ours, is_newer = manifest["format"] == FORMAT, manifest["version"] > VERSION
         if is_ours and not is_newer:
             is_ours = manifest.pop("crc32") == _digest(manifest) and _DATA_FOLDER.fullmatch(manifest["data"])
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         is_ours = False
     if not is_ours:
         raise ShardingError(f"{root / MANIFEST} is damaged. Use another checkpoint.")

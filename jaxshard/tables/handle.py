@@ -3,8 +3,6 @@
 Every worker keeps the whole directory and makes the same decisions, but moves only the rows that it owns.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Runs on the host the slice of a step that computes ids, in 64 bits where the arguments have them."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -9,10 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxshard.builder import FOLDS
 from jaxshard.errors import ShardingError
-from jaxshard.program import Op, Value
-from jaxshard.simplify.sparse.rowwise import fill_of
+from jaxshard.ir.builder import FOLDS
+from jaxshard.ir.program import Op, Value
+from jaxshard.rewrites.sparse.rowwise import fill_of
 from jaxshard.tables.handle import HASH_HEIGHT
 
 

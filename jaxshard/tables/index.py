@@ -1,7 +1,5 @@
 """Maps ids to numbers, many at a time."""
 
-from __future__ import annotations
-
 import numpy as np
 
 ABSENT = -1

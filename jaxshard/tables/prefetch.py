@@ -1,7 +1,5 @@
 """Looks one batch ahead, so that the host can fetch its rows while the devices run a step."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A record is the bytes of a row followed by those of its optimizer state. It always moves whole."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Sequence

@@ -4,23 +4,21 @@ The step is traced as if its tables were whole. `Uses` shows that the other rows
 same operations can run on a short table, with each id replaced by its position there.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxshard.builder import Builder
 from jaxshard.errors import ShardingError
-from jaxshard.program import Op, Program, Value
-from jaxshard.simplify.sparse.rowwise import is_rowwise, on_rows
+from jaxshard.ir.builder import Builder
+from jaxshard.ir.program import Op, Program, Value
+from jaxshard.ir.tracing import inline
+from jaxshard.rewrites.sparse.rowwise import is_rowwise, on_rows
 from jaxshard.tables import ids as host
 from jaxshard.tables.handle import HASH_HEIGHT, Handle
 from jaxshard.tables.index import distinct
 from jaxshard.tables.uses import Access, Uses, access_of, tall_operands
-from jaxshard.trace import inline
 
 
 class _Shortener:

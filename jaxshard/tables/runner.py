@@ -1,7 +1,5 @@
 """Runs one step that takes tables, at one set of shapes."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import time

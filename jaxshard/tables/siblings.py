@@ -4,8 +4,6 @@ A table and its optimizer state share one handle, since `jax.tree.map` must find
 that a step gave out are known by identity, and any others by what they hold.
 """
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Collection
 from typing import Any

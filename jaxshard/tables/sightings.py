@@ -1,7 +1,5 @@
 """Admission and expiry. They follow from the ids alone, never from what a cache happens to hold."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from jaxshard.tables.index import locate

@@ -1,7 +1,5 @@
 """The function that runs on the devices: it reads the working sets, runs the step, and writes them back."""
 
-from __future__ import annotations
-
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -17,8 +15,8 @@ from jaxshard.api import pins
 from jaxshard.api.arguments import Binder, Structure, Tree
 from jaxshard.api.options import Options
 from jaxshard.api.parallelized import Parallelized
-from jaxshard.program import Op, Program
-from jaxshard.source import Source
+from jaxshard.ir.program import Op, Program
+from jaxshard.ir.source import Source
 from jaxshard.tables.cache import row_sharding
 from jaxshard.tables.handle import Handle
 

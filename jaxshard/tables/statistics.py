@@ -1,7 +1,5 @@
 """What training has cost a table."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from jaxshard.units import format_seconds

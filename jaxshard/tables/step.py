@@ -1,7 +1,5 @@
 """The function that `parallelize` gives: a `Parallelized` whose arguments may hold tables."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 

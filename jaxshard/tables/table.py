@@ -1,7 +1,5 @@
 """`Table`: what the user puts in the place of an array."""
 
-from __future__ import annotations
-
 import numbers
 import operator
 import sys

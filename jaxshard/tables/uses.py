@@ -1,7 +1,5 @@
 """Finds what a step does with its tables, and refuses all that would need a row that it did not look up."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,15 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxshard.builder import Builder
 from jaxshard.errors import ShardingError
-from jaxshard.program import Op, Program, Value
-from jaxshard.simplify.rewriting import rewrite
-from jaxshard.simplify.sparse.rowwise import is_rowwise, is_zero, row_operands
-from jaxshard.simplify.sparse.successors import ancestors
-from jaxshard.simplify.sparse.untouched import Analysis, fill_given
+from jaxshard.ir.builder import Builder
+from jaxshard.ir.program import Op, Program, Value
+from jaxshard.ir.tracing import inline
+from jaxshard.rewrites.rewriting import rewrite
+from jaxshard.rewrites.sparse.rowwise import is_rowwise, is_zero, row_operands
+from jaxshard.rewrites.sparse.successors import ancestors
+from jaxshard.rewrites.sparse.untouched import Analysis, fill_given
 from jaxshard.tables.handle import Handle
-from jaxshard.trace import inline
 
 READS = ("gather", "dynamic_slice")
 _WRITES = ("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")

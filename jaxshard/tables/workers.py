@@ -1,7 +1,5 @@
 """What the processes of one job do in step. With one process, each of these is trivial."""
 
-from __future__ import annotations
-
 import contextlib
 import zlib
 from collections.abc import Iterator

@@ -4,8 +4,6 @@ A working set has a *group* of rows for each shard of the cache, which holds the
 So reading it and writing it back send nothing between devices.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """This process's open stores. Opening one again supersedes its table, and all are flushed at exit."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import os

@@ -17,7 +17,7 @@ from support import FREE_LINKS, assert_same, mesh_of, normal
 import jaxshard
 from jaxshard import ShardingError
 from jaxshard.api import checking
-from jaxshard.trace import to_jaxpr, to_program
+from jaxshard.ir.tracing import to_jaxpr, to_program
 
 parallelize = functools.partial(jaxshard.parallelize, hardware=FREE_LINKS)
 X = normal(0, 16, 8)

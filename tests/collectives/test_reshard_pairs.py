@@ -13,8 +13,8 @@ from support import integers, mesh_of
 
 from jaxshard import ShardingError, collectives
 from jaxshard.collectives.routes import route
-from jaxshard.hardware import PROFILES, Machine
-from jaxshard.layout import Grid, Layout
+from jaxshard.cost.hardware import PROFILES, Machine
+from jaxshard.ir.layout import Grid, Layout
 
 EVERY = ("x", "y", "z")
 

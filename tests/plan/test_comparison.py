@@ -8,8 +8,8 @@ from jax.sharding import PartitionSpec as P
 from support import FREE_LINKS, mesh_of
 
 import jaxshard
-from jaxshard.comparison import compare
-from jaxshard.hlo import traffic_of
+from jaxshard.backend.hlo import traffic_of
+from jaxshard.plan.comparison import compare
 
 X = jax.ShapeDtypeStruct((64, 32), np.float32)
 WHOLE = 64 * 32 * 4

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 from support import FREE_LINKS, mesh_of
 
 import jaxshard
-from jaxshard.comparison import compare
+from jaxshard.plan.comparison import compare
 
 
 def floats(*shape):

@@ -9,11 +9,11 @@ from rules.cases import CASES, Draw
 from rules.shards import LONG, check_sites, on_one_device
 from support import FREE_LINKS, mesh_of
 
-from jaxshard.hardware import Machine
-from jaxshard.layout import Grid
+from jaxshard.cost.hardware import Machine
+from jaxshard.ir.layout import Grid
+from jaxshard.ir.tracing import to_jaxpr, to_program
+from jaxshard.rewrites import simplify
 from jaxshard.rules.catalog import STRUCTURAL, Catalog
-from jaxshard.simplify import simplify
-from jaxshard.trace import to_jaxpr, to_program
 
 MESHES = [(2, 2), (4,), (3, 2), (2,), (3,), (2, 4), (8,)]
 SAMPLE = 10  # choices of one case, in the quick mode

@@ -10,8 +10,8 @@ from rules.shards import assert_rows_stay_apart
 from support import assert_same, integers, mesh_of, normal, split_like_one_device
 
 import jaxshard
-from jaxshard.simplify import simplify
-from jaxshard.trace import to_jaxpr, to_program
+from jaxshard.ir.tracing import to_jaxpr, to_program
+from jaxshard.rewrites import simplify
 
 X = normal(0, 8, 6)
 SLOW = jaxshard.Hardware(flops=1e9, memory_bandwidth=1e9, link_bandwidth=1e6, link_latency=0.0)

@@ -16,10 +16,10 @@ from jax.sharding import PartitionSpec as P
 from rules.shards import LONG, assert_rows_stay_apart
 from support import normal, split_like_one_device
 
+from jaxshard.ir.tracing import ABSORBED
 from jaxshard.rules.catalog import STRUCTURAL
 from jaxshard.rules.rule import RULES
 from jaxshard.rules.unsplit import WHY_NO_RULE
-from jaxshard.trace import ABSORBED
 
 # In a process of its own, since other tests import libraries that define more.
 LIST_PRIMITIVES = """

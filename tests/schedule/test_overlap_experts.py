@@ -16,8 +16,8 @@ from jax.sharding import PartitionSpec as P
 from support import assert_same, kinds, mesh_of, normal, split_like_one_device
 
 import jaxshard
-from jaxshard.layout import Grid
-from jaxshard.traffic import _transfers
+from jaxshard.cost.traffic import _transfers
+from jaxshard.ir.layout import Grid
 
 EXPERTS, CAPACITY = 8, 4
 FAST_CHIPS = jaxshard.Hardware(flops=1e9, memory_bandwidth=1e12, link_bandwidth=1e8, link_latency=0.0)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from jaxshard.collectives.routes import route
-from jaxshard.hardware import PROFILES, Machine
-from jaxshard.layout import PENDING, Grid, Layout
+from jaxshard.cost.hardware import PROFILES, Machine
+from jaxshard.ir.layout import PENDING, Grid, Layout
 from jaxshard.search.prices import Prices
 
 

@@ -1,7 +1,5 @@
 """Where the rows lie that are not on the devices."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any, Protocol
 

@@ -1,7 +1,5 @@
 """A write-back cache in host memory, of bounded size, before a slower store."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

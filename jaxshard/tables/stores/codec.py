@@ -1,7 +1,5 @@
 """Ids and records as the bytes that a store holds."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Records on disk, in LMDB."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import itertools
@@ -27,7 +25,7 @@ class LmdbStore:
             try:
                 # The system drops this lock when the process dies, and forked children do not inherit it.
                 fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except (BlockingIOError, PermissionError):
+            except BlockingIOError, PermissionError:
                 raise ShardingError(
                     f"Another process is writing the store {folder}, and two writers would lose updates. "
                     "Stop that one, or give this table a store of its own."

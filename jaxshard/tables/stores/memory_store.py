@@ -1,7 +1,5 @@
 """Records in host memory."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """From what the user gave as `store` to an open store."""
 
-from __future__ import annotations
-
 import importlib
 import os
 from collections.abc import Sequence

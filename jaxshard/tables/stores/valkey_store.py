@@ -1,7 +1,5 @@
 """Records on Valkey or Redis servers, spread over them by id."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import uuid

@@ -1,0 +1,1 @@
+"""What the devices and their links can do, and what work and transfers cost on them."""

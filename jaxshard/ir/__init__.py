@@ -1,0 +1,1 @@
+"""The program that every stage works on, and how its arrays may lie on a mesh."""

@@ -1,0 +1,59 @@
+"""Rewrites that need no mesh."""
+
+from collections.abc import Callable, Sequence
+
+from jaxshard.ir.builder import Builder
+from jaxshard.ir.program import Op, Program, Value
+from jaxshard.rewrites.always.accumulate import accumulate_in_place
+from jaxshard.rewrites.always.hints import add_hints
+from jaxshard.rewrites.always.increments import add_in_place
+from jaxshard.rewrites.always.indexing import counting_index, spliced_slices, static_position
+from jaxshard.rewrites.always.precision import widen_half_sums
+from jaxshard.rewrites.always.products import swap_transposed_products
+from jaxshard.rewrites.always.stencils import share_halos, slice_of_padding
+from jaxshard.rewrites.by_cost.chains import stack_chains
+from jaxshard.rewrites.by_cost.fourier import separate_transform
+from jaxshard.rewrites.by_cost.frames import align_stencils
+from jaxshard.rewrites.by_cost.loops import independent_trips
+from jaxshard.rewrites.by_cost.one_hot import one_hot_as_lookups
+from jaxshard.rewrites.by_cost.spectra import halve_spectrum
+from jaxshard.rewrites.rewriting import in_regions, rewrite, where_named
+from jaxshard.rewrites.sparse import RowUpdate, update_by_rows
+
+# A saved plan names the rewrites that it took, and replays only on the same operations. So what `simplify`
+# and these names give must not change: a new rewrite joins under a new name.
+# The pipeline takes each of these wherever it applies.
+IMPROVEMENTS: dict[str, Callable[[Program], Program]] = {
+    "additions in place": where_named(["scatter"], add_in_place),
+}
+# These pay on some meshes only. The pipeline keeps each if the search then finds a faster plan.
+ALTERNATIVES: dict[str, Callable[[Program], Program]] = {
+    "independent trips": where_named(["scan"], independent_trips),
+    "aligned stencils": align_stencils,
+    "one-hot lookups": one_hot_as_lookups,
+    "stacked chains": lambda program: in_regions(program, stack_chains),
+    "half spectra": where_named(["real"], halve_spectrum),
+    "separated transforms": where_named(["fft"], separate_transform),
+    "transforms separated again": where_named(["fft"], separate_transform),
+}
+REWRITES = IMPROVEMENTS | ALTERNATIVES
+
+
+def simplify(program: Program) -> tuple[Program, tuple[RowUpdate, ...]]:
+    program, row_updates = update_by_rows(program)
+    program = in_regions(rewrite(program, _local_rewrites), share_halos)
+    return in_regions(in_regions(program, swap_transposed_products), add_hints), row_updates
+
+
+def _local_rewrites(builder: Builder, op: Op) -> Sequence[Value] | None:
+    for replacement in (
+        accumulate_in_place,
+        static_position,
+        counting_index,
+        spliced_slices,
+        slice_of_padding,
+        widen_half_sums,
+    ):
+        if (results := replacement(builder, op)) is not None:
+            return results
+    return None

@@ -1,0 +1,1 @@
+"""Rewrites that never make a program worse, so every program gets them."""

@@ -1,0 +1,9 @@
+"""Turns the dense update of a table, of which a step looked up a few rows, into an update of those rows.
+
+`lookups` finds the gradients of lookups, `untouched` works out what each later value holds in the rows
+that were not looked up, `emit` computes the other rows alone, and `update` puts these together.
+"""
+
+from jaxshard.rewrites.sparse.update import RowUpdate, update_by_rows
+
+__all__ = ["RowUpdate", "update_by_rows"]
