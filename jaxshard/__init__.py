@@ -7,7 +7,7 @@ from jaxshard.errors import ShardingError
 from jaxshard.plan import Plan
 from jaxshard.plan.comparison import compare
 from jaxshard.rules.rule import Rule, rule
-from jaxshard.tables.checkpoint import restore, save
+from jaxshard.tables.checkpoints.saving import restore, save
 from jaxshard.tables.table import Table
 
 __all__ = [

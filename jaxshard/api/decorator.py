@@ -9,13 +9,13 @@ from jaxshard.api.arguments import Binder
 from jaxshard.api.options import Options
 from jaxshard.cost.hardware import Hardware
 from jaxshard.errors import ShardingError
-from jaxshard.tables.step import Step
+from jaxshard.tables.step import WithTables
 
 
 @overload
-def parallelize(fn: Callable[..., Any], **options: Any) -> Step: ...
+def parallelize(fn: Callable[..., Any], **options: Any) -> WithTables: ...
 @overload
-def parallelize(fn: None = None, **options: Any) -> Callable[[Callable[..., Any]], Step]: ...
+def parallelize(fn: None = None, **options: Any) -> Callable[[Callable[..., Any]], WithTables]: ...
 def parallelize(  # type: ignore[misc]
     fn: Callable[..., Any] | None = None,
     mesh: Mesh | AbstractMesh | None = None,
@@ -48,10 +48,10 @@ def parallelize(  # type: ignore[misc]
         mesh, in_shardings, out_shardings, memory_limit, hardware, exchange_groups, plan, strict
     )
 
-    def decorate(fn: Callable[..., Any]) -> Step:
+    def decorate(fn: Callable[..., Any]) -> WithTables:
         if not callable(fn):
             raise ShardingError(f"parallelize takes a function first, not {fn!r}. Give options by keyword.")
-        return Step(
+        return WithTables(
             fn, Binder(fn, (static_argnums, static_argnames), (donate_argnums, donate_argnames)), options
         )
 

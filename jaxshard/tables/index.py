@@ -2,9 +2,21 @@
 
 import numpy as np
 
+from jaxshard.errors import ShardingError
+
 ABSENT = -1
 _RECENT_SHARE = 8
 _MOST_DIRECT_ROWS = 1 << 24
+
+
+def check_range(ids: np.ndarray, rows: int, place: object) -> None:
+    """Negative ids have had `rows` added."""
+    if ids.size and not 0 <= ids.min() <= ids.max() < rows:
+        wrong = int(ids.max()) if ids.max() >= rows else int(ids.min()) - rows
+        raise ShardingError(
+            f"{place}: the id {wrong} is out of range for a Table of {rows} rows. Give it more rows, or "
+            "rows=None to take any id."
+        )
 
 
 def locate(keys: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

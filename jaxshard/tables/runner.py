@@ -18,21 +18,27 @@ from jaxshard.api.parallelized import Parallelized
 from jaxshard.errors import ShardingError
 from jaxshard.plan import Plan
 from jaxshard.tables import records
-from jaxshard.tables.analysis import table_paths
-from jaxshard.tables.cache import row_sharding
-from jaxshard.tables.handle import Handle
+from jaxshard.tables.compile.analysis import table_paths
+from jaxshard.tables.compile.rewrite import BatchIds, Shortening
+from jaxshard.tables.compile.split import Roles, split_step
+from jaxshard.tables.compile.working import Arrangement, WorkingSet
 from jaxshard.tables.index import ABSENT
-from jaxshard.tables.rewrite import Lookups, Rewrite
-from jaxshard.tables.split import Roles, split_step
+from jaxshard.tables.runtime.cache import row_sharding
+from jaxshard.tables.runtime.handle import Handle
 from jaxshard.tables.table import handles_in, wrap
-from jaxshard.tables.working import Arrangement, WorkingSet
 
 
 class Runner:
-    def __init__(self, name: str, roles: Roles, rewrite: Rewrite, options: Options, mesh: Any) -> None:
-        self.roles, self.rewrite, self._name, self._options, self._mesh = roles, rewrite, name, options, mesh
+    def __init__(self, name: str, roles: Roles, shortening: Shortening, options: Options, mesh: Any) -> None:
+        self.roles, self.shortening, self._name, self._options, self._mesh = (
+            roles,
+            shortening,
+            name,
+            options,
+            mesh,
+        )
         self._paths, self._wrapped = table_paths(roles.structure), handles_in(roles.results)
-        self._order = list(rewrite.counts)
+        self._order = list(shortening.counts)
         self._leaves: dict[Handle, list[int]] = {}
         for i, handle in roles.handles.items():
             self._leaves.setdefault(handle, []).append(i)
@@ -40,10 +46,10 @@ class Runner:
         planned = {handle: leaf.shape for handle, leaf in zip(reversed(self._order), last)}
         self._sets = {
             handle: WorkingSet(handle, count, handle in roles.trained, mesh, planned.get(handle))
-            for handle, count in rewrite.counts.items()
+            for handle, count in shortening.counts.items()
         }
         self._steps: dict[tuple[int, ...], Parallelized] = {}
-        self._latest: tuple[list[np.ndarray], Lookups] | None = None
+        self._latest: tuple[list[np.ndarray], BatchIds] | None = None
 
     def __call__(self, arrays: list[Any]) -> Any:
         start, roles, trained = time.perf_counter(), self.roles, self.roles.trained
@@ -105,7 +111,9 @@ class Runner:
             for i in roles.used
             if roles.handles[i] not in roles.trained
         }
-        plan = self._step(sizes).plan(*roles.arguments(given, slots, missing, self.rewrite.extra_structs()))
+        plan = self._step(sizes).plan(
+            *roles.arguments(given, slots, missing, self.shortening.extra_structs())
+        )
         own = {i: row_sharding(plan.mesh, handle.cache_height) for i, handle in roles.handles.items()}
         unpassed = {i: own[i] for i in own if i not in roles.updated}
         kept = {
@@ -150,11 +158,11 @@ class Runner:
                     )
         return fields
 
-    def _lookups(self, arrays: Sequence[Any]) -> Lookups:
-        sources = [_on_host(arrays[i]) for i in self.rewrite.sources]
+    def _lookups(self, arrays: Sequence[Any]) -> BatchIds:
+        sources = [_on_host(arrays[i]) for i in self.shortening.sources]
         is_same = lambda a, b: isinstance(a, np.ndarray) and np.array_equal(a, b)
         if self._latest is None or not all(map(is_same, sources, self._latest[0])):
-            self._latest = sources, self.rewrite.lookups(sources)
+            self._latest = sources, self.shortening.lookups(sources)
         return self._latest[1]
 
     def _used(self, handle: Handle) -> list[int]:
@@ -165,7 +173,7 @@ class Runner:
 
     def _step(self, sizes: Mapping[Handle, int]) -> Parallelized:
         if (key := tuple(sizes.values())) not in self._steps:
-            program, options = self.rewrite.program(sizes), self._options
+            program, options = self.shortening.program(sizes), self._options
             if any(sizes[handle] > rows.largest for handle, rows in self._sets.items()):
                 options = dataclasses.replace(options, plan=None)  # a saved plan has no room for this batch
             self._steps[key] = split_step(self._name, self.roles, program, self._order, options, self._mesh)
@@ -177,7 +185,7 @@ class Runner:
         caches: Mapping[int, Any],
         arranged: Mapping[Handle, Arrangement],
         missing: Mapping[int, np.ndarray],
-        lookups: Lookups,
+        lookups: BatchIds,
     ) -> tuple[Any, ...]:
         given = [caches.get(i, array) for i, array in enumerate(arrays)]
         extras = lookups.extras({handle: found.places for handle, found in arranged.items()})

@@ -13,17 +13,17 @@ from jaxshard.api.planner import arrivals_of, settings
 from jaxshard.api.tracing import trace_call
 from jaxshard.errors import ShardingError
 from jaxshard.plan import Plan
-from jaxshard.tables import siblings
-from jaxshard.tables.analysis import analyse, table_paths
-from jaxshard.tables.handle import Handle
-from jaxshard.tables.prefetch import END, Lookahead
+from jaxshard.tables.compile.analysis import analyse, table_paths
 from jaxshard.tables.runner import Runner
+from jaxshard.tables.runtime import siblings
+from jaxshard.tables.runtime.handle import Handle
+from jaxshard.tables.runtime.prefetch import END, Lookahead
 from jaxshard.tables.table import handles_in
 
 Batch = TypeVar("Batch")
 
 
-class Step(Parallelized):
+class WithTables(Parallelized):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._handles: dict[Hashable, dict[int, Handle]] = {}
@@ -48,7 +48,9 @@ class Step(Parallelized):
             raise interrupt
         results = runner(arrays)
         try:
-            guesses = (lookahead.next_call(arrays, runner.rewrite.sources) for lookahead in self._lookaheads)
+            guesses = (
+                lookahead.next_call(arrays, runner.shortening.sources) for lookahead in self._lookaheads
+            )
             runner.while_running(next(filter(None, guesses), None))
         except KeyboardInterrupt as late:
             self._interrupt = late  # the old state is consumed, so the caller must get the new one first
@@ -75,7 +77,7 @@ class Step(Parallelized):
             return super()._copies(arrays, structure)
         copies = list(arrays)
         for i, sharding in enumerate(jax.tree.leaves(runner.plan(arrays).in_shardings)):
-            if i in runner.rewrite.sources and not isinstance(arrays[i], jax.Array):
+            if i in runner.shortening.sources and not isinstance(arrays[i], jax.Array):
                 copies[i] = np.array(arrays[i])
             elif i not in runner.roles.handles:
                 copies[i] = placing.copied(arrays[i], sharding)

@@ -14,12 +14,13 @@ import numpy as np
 from jaxshard.api.arguments import Tree
 from jaxshard.api.checking import to_host
 from jaxshard.errors import ShardingError
-from jaxshard.tables import records, siblings, stores, writers
-from jaxshard.tables.handle import HASH_HEIGHT, Handle
-from jaxshard.tables.ids import check_range
+from jaxshard.tables import records, stores
+from jaxshard.tables.index import check_range
 from jaxshard.tables.records import COPY, INIT, Field, FirstRows
-from jaxshard.tables.sightings import Sightings
-from jaxshard.tables.statistics import Statistics
+from jaxshard.tables.runtime import siblings, writers
+from jaxshard.tables.runtime.handle import HASH_HEIGHT, Handle
+from jaxshard.tables.runtime.sightings import Sightings
+from jaxshard.tables.runtime.statistics import Statistics
 from jaxshard.tables.stores.opening import Location, parse
 from jaxshard.units import is_whole_number, parse_bytes
 

@@ -3,7 +3,7 @@ import pytest
 from jax.experimental.compilation_cache import compilation_cache
 from table_support import Server
 
-from jaxshard.tables import writers
+from jaxshard.tables.runtime import writers
 
 
 @pytest.fixture(autouse=True)

@@ -16,8 +16,10 @@ from jaxshard.api import placing
 from jaxshard.api.arguments import Tree
 from jaxshard.api.checking import to_host
 from jaxshard.errors import ShardingError
-from jaxshard.tables import files, records, workers
-from jaxshard.tables.handle import Handle
+from jaxshard.tables import records
+from jaxshard.tables.checkpoints import files
+from jaxshard.tables.runtime import workers
+from jaxshard.tables.runtime.handle import Handle
 from jaxshard.tables.table import handles_in
 
 _KEPT = "Any earlier checkpoint there is as it was. Make room, or save somewhere else."

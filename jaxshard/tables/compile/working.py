@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxshard.tables.cache import row_sharding
-from jaxshard.tables.handle import Handle
 from jaxshard.tables.index import ABSENT
+from jaxshard.tables.runtime.cache import row_sharding
+from jaxshard.tables.runtime.handle import Handle
 
 _ALWAYS_ROOM = 2048  # ids: for no more than these, a working set has room for every one to be distinct
 _DEVIATIONS = 8  # of room above a group's expected count

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxshard.errors import ShardingError
-from jaxshard.tables.cache import Cache
 from jaxshard.tables.records import COPY, Field
+from jaxshard.tables.runtime.cache import Cache
 
 
 class Issued:

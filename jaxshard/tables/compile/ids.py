@@ -11,7 +11,7 @@ from jaxshard.errors import ShardingError
 from jaxshard.ir.builder import FOLDS
 from jaxshard.ir.program import Op, Value
 from jaxshard.rewrites.sparse.rowwise import fill_of
-from jaxshard.tables.handle import HASH_HEIGHT
+from jaxshard.tables.runtime.handle import HASH_HEIGHT
 
 
 def _slice(x: np.ndarray, *, start_indices: Any, limit_indices: Any, strides: Any) -> Any:
@@ -81,16 +81,6 @@ def exact_values(ops: Sequence[Op], wide: Collection[Value], early: Collection[V
             if sizes and (op.outputs[0].size <= sum(sizes) or op.name == "pad"):
                 exact.update(op.outputs)
     return exact
-
-
-def check_range(ids: np.ndarray, rows: int, place: object) -> None:
-    """Negative ids have had `rows` added."""
-    if ids.size and not 0 <= ids.min() <= ids.max() < rows:
-        wrong = int(ids.max()) if ids.max() >= rows else int(ids.min()) - rows
-        raise ShardingError(
-            f"{place}: the id {wrong} is out of range for a Table of {rows} rows. Give it more rows, or "
-            "rows=None to take any id."
-        )
 
 
 def narrowed(array: np.ndarray, value: Value, user: Op | None) -> np.ndarray:

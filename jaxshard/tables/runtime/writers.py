@@ -7,10 +7,10 @@ import warnings
 from collections.abc import Callable
 
 from jaxshard.errors import ShardingError
-from jaxshard.tables import workers
-from jaxshard.tables.backing import Backing
-from jaxshard.tables.handle import Handle
 from jaxshard.tables.records import FirstRows
+from jaxshard.tables.runtime import workers
+from jaxshard.tables.runtime.backing import Backing
+from jaxshard.tables.runtime.handle import Handle
 from jaxshard.tables.stores.opening import backend, open_store
 
 _OPEN: dict[frozenset[str], Handle] = {}

@@ -17,8 +17,8 @@ from jaxshard.api.options import Options
 from jaxshard.api.parallelized import Parallelized
 from jaxshard.ir.program import Op, Program
 from jaxshard.ir.source import Source
-from jaxshard.tables.cache import row_sharding
-from jaxshard.tables.handle import Handle
+from jaxshard.tables.runtime.cache import row_sharding
+from jaxshard.tables.runtime.handle import Handle
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,14 @@ import numpy as np
 
 from jaxshard.api import placing
 from jaxshard.errors import ShardingError
-from jaxshard.tables import siblings, workers
-from jaxshard.tables.backing import Backing
-from jaxshard.tables.cache import Cache, default_mesh
 from jaxshard.tables.directory import Directory
 from jaxshard.tables.index import ABSENT, spread
 from jaxshard.tables.records import Field, unpack, width
-from jaxshard.tables.sightings import ENTRY, Sightings
-from jaxshard.tables.statistics import Statistics
+from jaxshard.tables.runtime import siblings, workers
+from jaxshard.tables.runtime.backing import Backing
+from jaxshard.tables.runtime.cache import Cache, default_mesh
+from jaxshard.tables.runtime.sightings import ENTRY, Sightings
+from jaxshard.tables.runtime.statistics import Statistics
 from jaxshard.tables.stores import SCAN_IDS
 
 HASH_HEIGHT = 2**31 - 19  # the rows that a hash table appears to have inside a step

@@ -15,7 +15,7 @@ from jaxshard.rewrites.rewriting import rewrite
 from jaxshard.rewrites.sparse.rowwise import is_rowwise, is_zero, row_operands
 from jaxshard.rewrites.sparse.successors import ancestors
 from jaxshard.rewrites.sparse.untouched import Analysis, fill_given
-from jaxshard.tables.handle import Handle
+from jaxshard.tables.runtime.handle import Handle
 
 READS = ("gather", "dynamic_slice")
 _WRITES = ("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")

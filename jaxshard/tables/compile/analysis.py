@@ -8,16 +8,16 @@ from jaxshard.api.arguments import Structure
 from jaxshard.api.tracing import Traced
 from jaxshard.errors import ShardingError
 from jaxshard.ir.tracing import to_program
-from jaxshard.tables.handle import Handle
-from jaxshard.tables.rewrite import Rewrite
-from jaxshard.tables.split import Roles
+from jaxshard.tables.compile.rewrite import Shortening
+from jaxshard.tables.compile.split import Roles
+from jaxshard.tables.compile.uses import Uses, unwrapped
+from jaxshard.tables.runtime.handle import Handle
 from jaxshard.tables.table import handles_in
-from jaxshard.tables.uses import Uses, unwrapped
 
 
 def analyse(
     traced: Traced, structure: Structure, handles: Mapping[int, Handle], wide: Collection[int]
-) -> tuple[Roles, Rewrite]:
+) -> tuple[Roles, Shortening]:
     """`traced` saw every table at its full height."""
     whole, paths, donated = to_program(traced.closed), table_paths(structure), structure.donated_arrays()
     inputs = whole.inputs
@@ -50,8 +50,10 @@ def analyse(
                 "argument that holds it, as in parallelize(step, donate_argnums=0)."
             )
     roles = Roles(structure, traced.results, dict(handles), [], updated, successors)
-    rewrite = Rewrite(program, uses, [program.outputs[i] for i in roles.computed], [inputs[i] for i in wide])
-    return replace(roles, used=list(map(inputs.index, rewrite.used))), rewrite
+    shortening = Shortening(
+        program, uses, [program.outputs[i] for i in roles.computed], [inputs[i] for i in wide]
+    )
+    return replace(roles, used=list(map(inputs.index, shortening.used))), shortening
 
 
 def table_paths(structure: Structure) -> list[str]:

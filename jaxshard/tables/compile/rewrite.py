@@ -15,10 +15,10 @@ from jaxshard.ir.builder import Builder
 from jaxshard.ir.program import Op, Program, Value
 from jaxshard.ir.tracing import inline
 from jaxshard.rewrites.sparse.rowwise import is_rowwise, on_rows
-from jaxshard.tables import ids as host
-from jaxshard.tables.handle import HASH_HEIGHT, Handle
-from jaxshard.tables.index import distinct
-from jaxshard.tables.uses import Access, Uses, access_of, tall_operands
+from jaxshard.tables.compile import ids as host
+from jaxshard.tables.compile.uses import Access, Uses, access_of, tall_operands
+from jaxshard.tables.index import check_range, distinct
+from jaxshard.tables.runtime.handle import HASH_HEIGHT, Handle
 
 
 class _Shortener:
@@ -75,7 +75,7 @@ class _Shortener:
 
 
 @dataclasses.dataclass(frozen=True)
-class Lookups:
+class BatchIds:
     """What the host works out for one batch."""
 
     ids: dict[Handle, np.ndarray]  # distinct and sorted
@@ -88,7 +88,7 @@ class Lookups:
         return positions + self.given
 
 
-class Rewrite:
+class Shortening:
     """`wide` are the arguments that hold 64-bit integers although the program takes 32-bit ones."""
 
     def __init__(
@@ -119,7 +119,7 @@ class Rewrite:
                 )
 
     def program(self, sizes: Mapping[Handle, int]) -> Program:
-        """Takes the plain arguments, the working sets of the `used` tables, then `Lookups.extras`."""
+        """Takes the plain arguments, the working sets of the `used` tables, then `BatchIds.extras`."""
         tables = self._uses.tables
         shortener = _Shortener(self._uses, {handle: sizes.get(handle, 1) for handle in tables.values()})
         short = shortener.run(self._program, self._outputs, self._exact)
@@ -135,7 +135,7 @@ class Rewrite:
         inputs = self.program({}).inputs
         return [value.struct for value in inputs[len(inputs) - len(self._accesses) - len(self._given) :]]
 
-    def lookups(self, sources: Sequence[Any]) -> Lookups:
+    def lookups(self, sources: Sequence[Any]) -> BatchIds:
         """From the host's copies of the arguments that `sources` lists."""
         read = self._slice.run({self._program.inputs[i]: x for i, x in zip(self.sources, sources)})
         ids, accesses = {}, {}
@@ -146,7 +146,7 @@ class Rewrite:
             for key, part in zip(keys, np.split(inverse, np.cumsum(list(map(len, lists))))):
                 accesses[key] = (*key, read(key[1].indices), part)
         given = [host.narrowed(read(value), value, user).copy() for value, user in self._given.items()]
-        return Lookups(ids, [accesses[key] for key in self._accesses], given)
+        return BatchIds(ids, [accesses[key] for key in self._accesses], given)
 
     def _ids(self, handle: Handle, access: Access, indices: np.ndarray) -> np.ndarray:
         ids = (indices if access.component is None else indices[..., access.component]).reshape(-1)
@@ -154,7 +154,7 @@ class Rewrite:
         if handle.rows is not None:
             if access.clips:
                 return ids.clip(0, handle.rows - 1)
-            host.check_range(ids, handle.rows, self._accesses[handle, access].source)
+            check_range(ids, handle.rows, self._accesses[handle, access].source)
         return ids
 
     def _refuse_late_ids(self) -> None:

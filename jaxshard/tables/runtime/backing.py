@@ -8,9 +8,10 @@ import jax
 import numpy as np
 
 from jaxshard.errors import ShardingError
-from jaxshard.tables import stores, workers
+from jaxshard.tables import stores
 from jaxshard.tables.index import locate
 from jaxshard.tables.records import Field, FirstRows, complete, width
+from jaxshard.tables.runtime import workers
 
 VERSION = 1
 _WAY_OUT = "Go back to a checkpoint with jaxshard.restore, or start afresh with table.clear()"

@@ -1,0 +1,1 @@
+"""Checkpoints of a training state that holds tables."""
