@@ -12,6 +12,10 @@ import sys
 import venv
 from pathlib import Path
 
+# An older Python must get this far, so the file keeps to syntax that it can parse.
+if sys.version_info < (3, 15):  # noqa: UP036
+    sys.exit(f"jaxshard needs Python 3.15 or newer, and {sys.executable} is {sys.version.split()[0]}.")
+
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / f".venv-{sys.version_info.major}.{sys.version_info.minor}"
 PYTHON = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin") / "python"
@@ -19,16 +23,14 @@ PYTHON = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin") / "python"
 
 def accelerator_support() -> list[str]:
     if shutil.which("nvidia-smi"):
-        return ["jax[cuda12]"]
+        return ["jax[cuda13]"]
     return ["jax[tpu]"] if glob.glob("/dev/accel[0-9]*") or "TPU_ACCELERATOR_TYPE" in os.environ else []
 
 
 def install(*requirements: str) -> None:
     """Does nothing if the same requirements, and the same project file, were installed last time."""
-    stamp, wanted = (
-        ENVIRONMENT / "installed.txt",
-        "\n".join([*requirements, (ROOT / "pyproject.toml").read_text()]),
-    )
+    stamp = ENVIRONMENT / "installed.txt"
+    wanted = "\n".join([*requirements, (ROOT / "pyproject.toml").read_text()])
     if stamp.exists() and stamp.read_text() == wanted:
         return
     print(f"Installing into {ENVIRONMENT.name}", flush=True)
@@ -40,8 +42,6 @@ def install(*requirements: str) -> None:
 
 
 def main() -> int:
-    if sys.version_info < (3, 11):  # noqa: UP036
-        sys.exit("jaxshard needs Python 3.11 or newer.")
     if sys.argv[1:] == ["demo"]:
         install(".[examples]", *accelerator_support())
         return subprocess.call([PYTHON, "examples/train.py"], cwd=ROOT)

@@ -50,11 +50,10 @@ def test_flax_linen():
     )
 
 
+@pytest.mark.nnx
 def test_flax_nnx():
-    try:
-        from flax import nnx
-    except (ImportError, AttributeError) as error:
-        pytest.skip(f"NNX does not import with this JAX: {error}")
+    from flax import nnx
+
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.BatchNorm(3, rngs=rngs), nnx.Linear(3, 4, rngs=rngs))
     graph, state = nnx.split(model)
@@ -68,6 +67,20 @@ def test_flax_nnx():
     assert_trains(step, state, IMAGES)
     with pytest.raises(jaxshard.ShardingError, match=r"changes model.*mean.*in place"):
         jaxshard.parallelize(lambda model, images: model(images))(model, IMAGES)
+
+
+@pytest.mark.nnx
+def test_flax_nnx_with_its_optimizer():
+    from flax import nnx
+
+    def step(state, images):
+        model, optimizer = state
+        loss, grads = nnx.value_and_grad(lambda model: cross_entropy(model(images).max((1, 2))))(model)
+        optimizer.update(model, grads)
+        return (model, optimizer), loss
+
+    model = nnx.Linear(3, 4, rngs=nnx.Rngs(0))
+    assert_trains(step, (model, nnx.Optimizer(model, optax.sgd(0.1, 0.9), wrt=nnx.Param)), IMAGES)
 
 
 def test_equinox():
