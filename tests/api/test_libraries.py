@@ -34,7 +34,7 @@ def test_flax_linen():
         @nn.compact
         def __call__(self, tokens):
             h = nn.Embed(20, 8)(tokens)
-            h += nn.SelfAttention(2, use_bias=False)(nn.LayerNorm()(h))
+            h += nn.MultiHeadAttention(2, use_bias=False)(nn.LayerNorm()(h))
             return nn.Dense(4)(nn.Dropout(0.2, deterministic=False)(h).mean(1))
 
     def step(state, tokens):
