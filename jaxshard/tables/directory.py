@@ -4,6 +4,7 @@ import numpy as np
 
 from jaxshard.tables.index import ABSENT, index_for, spread
 
+BOOKKEEPING_BYTES = 64  # for each slot: the directory, and its index while that is rebuilt
 _EMPTY = -1.0
 _TURNOVERS_TO_HALVE = 8  # counts fade, so that rows that were once popular do leave
 

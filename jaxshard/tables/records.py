@@ -12,6 +12,7 @@ import numpy as np
 
 INIT, COPY = "init", "copy"
 _ROWS_A_DRAW = 512
+_ROUNDING_SHARE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,15 @@ def pack(arrays: Sequence[np.ndarray]) -> np.ndarray:
     return np.concatenate([x.view(np.uint8) for x in flat], axis=1)
 
 
+def values_of(field: int | Field, arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """One of a record's unpacked arrays, by its number; or what a field that it lacks starts from."""
+    if not isinstance(field, Field):
+        return arrays[field]
+    if field.start == COPY:
+        return arrays[0].astype(field.dtype)
+    return np.full((len(arrays[0]), *field.shape), field.start, field.dtype)
+
+
 def complete(
     ids: np.ndarray, records: np.ndarray, lengths: np.ndarray, fields: Sequence[Field], first_rows: FirstRows
 ) -> None:
@@ -64,10 +74,8 @@ def complete(
     for field, view in zip(fields, views):
         end += field.nbytes
         if (lacks := lengths < end).any():
-            if field.start == INIT:
-                view[lacks] = first_rows(ids[lacks])
-            else:
-                view[lacks] = views[0][lacks] if field.start == COPY else field.start
+            is_row = field.start == INIT
+            view[lacks] = first_rows(ids[lacks]) if is_row else values_of(field, [views[0][lacks]])
 
 
 @dataclass(frozen=True)
@@ -95,8 +103,13 @@ class FirstRows:
         return self(np.zeros(1, np.int64))[0, :8].astype(float).tolist()
 
     def made(self, sample: Sequence[float] | None) -> bool:
+        """Whether a sample is this one's, as another version of JAX or another back end may round it."""
+        if sample is None:
+            return True
+        # Another seed moves an entry by about the spread of all entries, and rounding by a small part of it.
+        spread = self(np.arange(_ROWS_A_DRAW)).astype(float).std()
         rounding = 16 * float(jnp.finfo(self.field.dtype).eps)
-        return sample is None or np.allclose(sample, self.sample, rtol=rounding, atol=0)
+        return np.allclose(sample, self.sample, rtol=rounding, atol=_ROUNDING_SHARE * spread)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

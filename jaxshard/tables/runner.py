@@ -1,7 +1,12 @@
-"""Runs one step that takes tables, at one set of shapes."""
+"""Runs a step that takes tables, at one set of shapes.
+
+A call works out the batch's ids, brings their rows onto the devices, and launches the split program. While
+that runs, the host writes back the rows that made room, and fetches those of the next batch.
+"""
 
 import contextlib
 import dataclasses
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,14 +22,16 @@ from jaxshard.api.options import Options
 from jaxshard.api.parallelized import Parallelized
 from jaxshard.errors import ShardingError
 from jaxshard.plan import Plan
-from jaxshard.tables import records
 from jaxshard.tables.compile.analysis import table_paths
 from jaxshard.tables.compile.rewrite import BatchIds, Shortening
 from jaxshard.tables.compile.split import Roles, split_step
 from jaxshard.tables.compile.working import Arrangement, WorkingSet
 from jaxshard.tables.index import ABSENT
+from jaxshard.tables.records import Field, unpack, values_of
 from jaxshard.tables.runtime.cache import row_sharding
+from jaxshard.tables.runtime.exclusion import Signals, exclusive
 from jaxshard.tables.runtime.handle import Handle
+from jaxshard.tables.runtime.prefetch import Lookahead
 from jaxshard.tables.table import handles_in, wrap
 
 
@@ -42,21 +49,37 @@ class Runner:
         self._leaves: dict[Handle, list[int]] = {}
         for i, handle in roles.handles.items():
             self._leaves.setdefault(handle, []).append(i)
-        last = reversed(options.plan.arguments if options.plan else ())  # the slots end the arguments
-        planned = {handle: leaf.shape for handle, leaf in zip(reversed(self._order), last)}
         self._sets = {
-            handle: WorkingSet(handle, count, handle in roles.trained, mesh, planned.get(handle))
+            handle: WorkingSet(handle, count, handle in roles.trained, mesh, options.plan is not None)
             for handle, count in shortening.counts.items()
         }
         self._steps: dict[tuple[int, ...], Parallelized] = {}
+        self._planned: set[Parallelized] = set()
         self._latest: tuple[list[np.ndarray], BatchIds] | None = None
 
-    def __call__(self, arrays: list[Any]) -> Any:
+    def __call__(self, arrays: list[Any], lookaheads: Sequence[Lookahead]) -> Any:
+        results = None
+        try:
+            with self._exclusive() as signals:
+                results = [self._launch(arrays, signals)]
+                guesses = (ahead.next_call(arrays, self.shortening.sources) for ahead in lookaheads)
+                self._while_running(next(filter(None, guesses), None))
+        except KeyboardInterrupt:
+            if results is None or not self.roles.structure.donated:
+                raise
+            for handle in self._leaves:  # the old state is consumed, so the caller must get the new one first
+                handle.is_interrupted = True
+        return results[0]  # type: ignore[index]
+
+    def _launch(self, arrays: list[Any], signals: Signals) -> Any:
         start, roles, trained = time.perf_counter(), self.roles, self.roles.trained
-        fields = self._fields(arrays)
-        lookups = self._lookups(arrays)
+        self._raise_postponed_interrupt()
+        fields, lookups = self._fields(arrays), self._lookups(arrays)
         for handle in trained:
             handle.check_room(lookups.ids[handle], self._paths[self._leaves[handle][0]])
+        for handle in trained:
+            leaves = self._leaves[handle]
+            fields.update(zip(leaves, handle.join(self._named(arrays, leaves), [fields[i] for i in leaves])))
         slots, arranged = {}, {}
         missing: dict[int, np.ndarray] = {}
         for handle in self._order:
@@ -66,32 +89,39 @@ class Runner:
             arranged[handle] = self._sets[handle].arrange(handle.cache.rows_of(slots[handle]))
             if handle not in trained:
                 is_missing = slots[handle] == ABSENT
-                rows = records.unpack(handle.read_store(ids[is_missing]), handle.backing.fields)
+                rows = unpack(handle.read_store(ids[is_missing]), handle.backing.fields)
                 places, size = arranged[handle].places[is_missing], self._sets[handle].size
-                missing |= {i: _placed(rows[fields[i]], places, size) for i in self._used(handle)}
-        caches = {i: handle.cache.arrays[fields[i]] for i, handle in roles.handles.items()}
-        arguments = self._arguments(arrays, caches, arranged, missing, lookups)
+                missing |= {i: _placed(values_of(fields[i], rows), places, size) for i in self._used(handle)}
+        arguments = self._arguments(arrays, self._caches(arrays, fields), arranged, missing, lookups)
         waited = time.perf_counter() - start
-        results = dict(zip(roles.computed, jax.tree.leaves(self._current_step()(*arguments))))
+        if (step := self._current_step()) not in self._planned:
+            signals.during(lambda: step.plan(*arguments))
+            self._planned.add(step)
+        signals.deliver()
+        results = dict(zip(roles.computed, jax.tree.leaves(step(*arguments))))
         for handle in trained:
             own = [i for i in self._leaves[handle] if i in roles.updated]
-            handle.updated(
-                lookups.ids[handle], slots[handle], {fields[i]: results[roles.updated[i]] for i in own}
-            )
+            given = [fields[i] for i in self._leaves[handle]]
+            returned = {fields[i]: results[roles.updated[i]] for i in own}
+            handle.updated(lookups.ids[handle], slots[handle], given, returned)
             handle.statistics.seconds_waited += waited
             for i in own:
                 if isinstance(arrays[i], jax.Array):
                     arrays[i].delete()
         for position, i in roles.successors.items():
-            array = roles.handles[i].issue(fields[i])
+            array = arrays[i] if isinstance(fields[i], Field) else roles.handles[i].issue(fields[i])
             results[position] = array if position in self._wrapped else wrap(roles.handles[i], array)
         return roles.results.fill(results[i] for i in range(len(results)))
 
-    def while_running(self, upcoming: Sequence[Any] | None) -> None:
-        """Writes back what the last call evicted, and does the host's work for the next call, if it is known.
+    def _raise_postponed_interrupt(self) -> None:
+        interrupted = [handle for handle in self._leaves if handle.is_interrupted]
+        if interrupted and threading.current_thread() is threading.main_thread():
+            for handle in interrupted:
+                handle.is_interrupted = False
+            raise KeyboardInterrupt
 
-        The last call's results must reach the caller, so a failure is left for the next call to meet again.
-        """
+    def _while_running(self, upcoming: Sequence[Any] | None) -> None:
+        """The call's results must reach the caller, so a failure is left for the next call to meet again."""
         for handle in self.roles.trained:
             with contextlib.suppress(Exception):
                 handle.backing.settle()
@@ -127,31 +157,44 @@ class Runner:
 
     def check(self, arrays: Sequence[Any], tolerance: float | None) -> None:
         """Runs on caches of its own, which hold the rows that the batch looks up."""
-        roles, fields, lookups = self.roles, self._fields(arrays), self._lookups(arrays)
-        arranged = {}
-        missing: dict[int, np.ndarray] = {}
-        caches: dict[int, Any] = {}
-        for handle, ids in lookups.ids.items():
-            rows, own, working = handle.read(ids), self._used(handle), self._sets[handle]
-            if handle in roles.trained:
-                handle.check_room(ids, self._paths[own[0]])
-                at = np.arange(handle.cache_height).reshape(working.groups, -1).T.ravel()[: len(ids)]
-                arranged[handle] = working.arrange(at)
-                caches |= {i: _placed(rows[fields[i]], at, handle.cache_height) for i in own}
-            else:
-                arranged[handle] = working.arrange(np.full(len(ids), ABSENT))
-                missing |= {i: _placed(rows[fields[i]], arranged[handle].places, working.size) for i in own}
-                caches |= {i: handle.cache.arrays[fields[i]] for i in own}
-        arguments = self._arguments(arrays, caches, arranged, missing, lookups)
-        self._current_step().check(*arguments, tolerance=tolerance)
+        with self._exclusive() as signals:
+            fields, lookups = self._fields(arrays), self._lookups(arrays)
+            caches, arranged = self._caches(arrays, fields), {}
+            missing: dict[int, np.ndarray] = {}
+            for handle, ids in lookups.ids.items():
+                record, working = handle.read(ids), self._sets[handle]
+                rows = {i: values_of(fields[i], record) for i in self._used(handle)}
+                if handle in self.roles.trained:
+                    handle.check_room(ids, self._paths[min(rows)])
+                    at = np.arange(handle.cache_height).reshape(working.groups, -1).T.ravel()[: len(ids)]
+                    arranged[handle] = working.arrange(at)
+                    caches |= {i: _placed(rows[i], at, handle.cache_height) for i in rows}
+                else:
+                    arranged[handle] = working.arrange(np.full(len(ids), ABSENT))
+                    missing |= {i: _placed(rows[i], arranged[handle].places, working.size) for i in rows}
+            arguments = self._arguments(arrays, caches, arranged, missing, lookups)
+            signals.during(lambda: self._current_step().check(*arguments, tolerance=tolerance))
 
-    def _fields(self, arrays: Sequence[Any]) -> dict[int, int]:
-        fields: dict[int, int] = {}
+    def _exclusive(self) -> contextlib.AbstractContextManager[Signals]:
+        return exclusive(*(handle.lock for handle in self._leaves))
+
+    def _named(self, arrays: Sequence[Any], leaves: Sequence[int]) -> dict[str, Any]:
+        return {self._paths[i]: arrays[i] for i in leaves}
+
+    def _caches(self, arrays: Sequence[Any], fields: Mapping[int, Any]) -> dict[int, Any]:
+        """An array that is no part of the records is its own cache."""
+        return {
+            i: arrays[i] if isinstance(fields[i], Field) else handle.cache.arrays[fields[i]]
+            for i, handle in self.roles.handles.items()
+        }
+
+    def _fields(self, arrays: Sequence[Any]) -> dict[int, Any]:
+        fields: dict[int, int | Field] = {}
         for handle, leaves in self._leaves.items():
-            found = handle.fields_of({self._paths[i]: arrays[i] for i in leaves})
+            found = handle.fields_of(self._named(arrays, leaves))
             fields.update(zip(leaves, found))
             for i in leaves:
-                if i in self.roles.updated and found.count(fields[i]) > 1:
+                if i in self.roles.updated and isinstance(fields[i], int) and found.count(fields[i]) > 1:
                     raise ShardingError(
                         f"The step updates {self._paths[i]}, but the same Table is also elsewhere in its "
                         "arguments. Pass it once, and look it up as often as you like."

@@ -1,7 +1,7 @@
 """The function that `parallelize` gives: a `Parallelized` whose arguments may hold tables."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,8 +20,6 @@ from jaxshard.tables.runtime.handle import Handle
 from jaxshard.tables.runtime.prefetch import END, Lookahead
 from jaxshard.tables.table import handles_in
 
-Batch = TypeVar("Batch")
-
 
 class WithTables(Parallelized):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -29,9 +27,8 @@ class WithTables(Parallelized):
         self._handles: dict[Hashable, dict[int, Handle]] = {}
         self._runners: dict[Hashable, Runner] = {}
         self._lookaheads: list[Lookahead] = []
-        self._interrupt: KeyboardInterrupt | None = None
 
-    def prefetch(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+    def prefetch[Batch](self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Yields the batches. A call that is given one of them fetches the next one's rows while it runs."""
         self._lookaheads.append(lookahead := Lookahead(batches))
         try:
@@ -43,18 +40,7 @@ class WithTables(Parallelized):
     def _call(self, arrays: list[Any], structure: Structure, *rest: Any) -> Any:
         if (runner := self._runner(arrays, structure)) is None:
             return super()._call(arrays, structure, *rest)
-        if (interrupt := self._interrupt) is not None:
-            self._interrupt = None
-            raise interrupt
-        results = runner(arrays)
-        try:
-            guesses = (
-                lookahead.next_call(arrays, runner.shortening.sources) for lookahead in self._lookaheads
-            )
-            runner.while_running(next(filter(None, guesses), None))
-        except KeyboardInterrupt as late:
-            self._interrupt = late  # the old state is consumed, so the caller must get the new one first
-        return results
+        return runner(arrays, list(self._lookaheads))
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """The plan for these arguments, which may be `ShapeDtypeStruct`s. Nothing is compiled."""

@@ -16,12 +16,14 @@ from jaxshard.api.checking import to_host
 from jaxshard.errors import ShardingError
 from jaxshard.tables import records, stores
 from jaxshard.tables.index import check_range
-from jaxshard.tables.records import COPY, INIT, Field, FirstRows
-from jaxshard.tables.runtime import siblings, writers
+from jaxshard.tables.records import INIT, Field, FirstRows
+from jaxshard.tables.runtime import writers
+from jaxshard.tables.runtime.cache import check_fits
+from jaxshard.tables.runtime.exclusion import exclusive
 from jaxshard.tables.runtime.handle import HASH_HEIGHT, Handle
 from jaxshard.tables.runtime.sightings import Sightings
 from jaxshard.tables.runtime.statistics import Statistics
-from jaxshard.tables.stores.opening import Location, parse
+from jaxshard.tables.stores.opening import Location, is_url, parse
 from jaxshard.units import is_whole_number, parse_bytes
 
 _DEFAULT_INIT = jax.nn.initializers.normal(0.01)
@@ -66,17 +68,20 @@ class Table:
     ) -> None:
         if _is_traced():
             raise ShardingError("A Table cannot be made under jit or eval_shape. Make it outside.")
+        if any(is_url(str(option)) for option in (dim, rows, cache_rows, seed, host_cache)):
+            raise ShardingError("A URL stands in the place of a number. Pass it by name, as store=...")
         if not jnp.issubdtype(dtype, jnp.floating):
             raise ShardingError(f"dtype is {jnp.dtype(dtype)}. Rows are floats, such as float32 or bfloat16.")
         if not callable(init):
             raise ShardingError(
                 f"init is {init!r}. Give an initializer, such as jax.nn.initializers.normal()."
             )
-        field = Field((_whole("dim", dim),), jax.dtypes.canonicalize_dtype(dtype), INIT)
+        field = Field((_whole("dim", dim),), jax.dtypes.canonicalize_dtype(jnp.dtype(dtype).name), INIT)
         rows = None if rows is None else _whole("rows", rows, below=HASH_HEIGHT)
         if isinstance(cache_rows, str):
             cache_rows = max(parse_bytes(cache_rows, "cache_rows") // field.nbytes, 1)
         cache_rows = _whole("cache_rows", cache_rows, below=HASH_HEIGHT)
+        check_fits(min(cache_rows, rows or cache_rows), field)
         expiry = None if expire_after is None else _whole("expire_after", expire_after)
         sightings = (
             Sightings(admit_after, expiry) if _whole("admit_after", admit_after) > 1 or expiry else None
@@ -84,7 +89,8 @@ class Table:
         first_rows = FirstRows(init, _whole("seed", seed, least=0), field)
         make = lambda backing: Handle(backing, cache_rows, lazy, sightings)
         location, limit = parse(store), parse_bytes(host_cache, "host_cache")
-        self._handle = writers.open_table(location, rows, first_rows, limit, allow_dirty, make)
+        with exclusive():
+            self._handle = writers.open_table(location, rows, first_rows, limit, allow_dirty, make)
         self._array: Any = self._handle.issue(0)
 
     @classmethod
@@ -113,12 +119,13 @@ class Table:
                 part = np.asarray(source[first : first + stores.SCAN_IDS], table.dtype)
                 yield first + np.arange(len(part)), records.pack([part])
 
-        try:
-            writers.refuse_rows(handle)
-        except ShardingError:
-            handle.close("from_array refused this store.")
-            raise
-        handle.refill({**handle.backing.blank(), "first_row": None}, chunks())
+        with exclusive(handle.lock):
+            try:
+                writers.refuse_rows(handle)
+            except ShardingError:
+                handle.close("from_array refused this store.")
+                raise
+            handle.refill({**handle.backing.blank(), "first_row": None}, chunks())
         return wrap(handle, handle.issue(0))
 
     @property
@@ -142,7 +149,6 @@ class Table:
     def read(self, ids: Any) -> np.ndarray:
         """The current rows, from whichever tier has them. It inserts nothing. All workers must call it."""
         handle = self._handle
-        handle.check_usable()
         if _is_traced(self._array, ids):
             raise ShardingError(_NOT_AN_ARRAY)
         ids = to_host(ids)
@@ -152,30 +158,30 @@ class Table:
         if handle.rows is not None:
             flat = np.where((flat < 0) & (ids.dtype.kind == "i"), flat + handle.rows, flat)
             check_range(flat, handle.rows, "Table.read")
-        field: Any = handle.issued.field_of(self._array)
-        if field is None:
-            field = siblings.recognize(self._array, handle.cache, (), "This table")
         distinct, inverse = np.unique(flat, return_inverse=True)
-        if isinstance(field, Field) and field.start != COPY:
-            return np.full(ids.shape + field.shape, field.start, field.dtype)
-        rows = handle.read(distinct)[0 if isinstance(field, Field) else field]
-        return rows[inverse.reshape(ids.shape)].astype(self.dtype, copy=False)
+        with exclusive(handle.lock):
+            (field,) = handle.fields_of({"This table": self._array}, even_if_donated=True)
+            rows = records.values_of(field, handle.read(distinct))
+        return rows[inverse.reshape(ids.shape)]
 
     def flush(self) -> None:
         """Writes the cached rows to the store, which can then be opened again. Exit and `save` do so too."""
-        self._handle.flush_together()
+        with exclusive(self._handle.lock):
+            self._handle.flush_together()
 
     def close(self, discard: bool = False) -> None:
         """Flushes, frees the caches, and lets another writer have the store. `discard` skips the flush."""
-        if not self._handle.is_closed:
-            if not (discard or self._handle.backing.problem):
-                self.flush()
-            self._handle.close("This Table is closed. Open its store with a new one.")
+        with exclusive(self._handle.lock):
+            if not self._handle.is_closed:
+                if not (discard or self._handle.backing.problem):
+                    self._handle.flush_together()
+                self._handle.close("This Table is closed. Open its store with a new one.")
 
     def clear(self) -> None:
         """Deletes every row, here and in the store. Optimizer state must then be made again."""
-        self._handle.refill(self._handle.backing.blank(), ())
-        self._array = self._handle.issue(0)
+        with exclusive(self._handle.lock):
+            self._handle.refill(self._handle.backing.blank(), ())
+            self._array = self._handle.issue(0)
 
     def __jax_array__(self) -> jax.Array:
         if np.shape(self._array)[:1] != (self._handle.height,):

@@ -65,11 +65,14 @@ def test_a_batch_that_lies_on_one_device_outgrows_a_saved_plan():
     assert (table._handle.cache.rows_of(table._handle.directory.find(on_first_device)) < 600).all()
 
 
-@pytest.mark.skipif(jax.__version__ != "0.12.2", reason="a plan replays on the JAX that traced it")
-def test_a_saved_plan_with_one_group_still_runs():
+def test_a_saved_plan_with_one_group_opens_and_asks_for_a_new_search():
     """Never write this file again: it stands for those that users have."""
-    step = parallel(plan=Path(__file__).with_name("plan_with_one_group.json"))
-    assert_trained_alike(train(step, state_of(Table.from_array(ARRAY, 24)), batches()), dense_result())
+    plan = jaxshard.Plan.load(Path(__file__).with_name("plan_with_one_group.json"))
+    assert plan.arguments[-1].shape == (32,)
+    state = state_of(Table.from_array(ARRAY, 24))
+    with pytest.raises(jaxshard.ShardingError, match="search again"):
+        parallel(plan=plan)(state, batches()[0])
+    assert_trained_alike(train(parallel(), state, batches()), dense_result())
 
 
 def test_a_narrow_id_finds_its_place_in_a_large_working_set():

@@ -13,11 +13,21 @@ from typing import Any
 import numpy as np
 
 from jaxshard.errors import ShardingError
+from jaxshard.tables.stores.opening import is_url
 
 MANIFEST = "jaxshard-checkpoint.json"
 FORMAT, VERSION = "jaxshard checkpoint", 1
 _DATA_FOLDER = re.compile(r"data-[0-9a-f]{32}")
 _FILE = re.compile(r"[\w-]+\.npy")
+
+
+def local_folder(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike) or is_url(os.fspath(path)):
+        raise ShardingError(
+            "A checkpoint's path must name a local folder, and not a URL. Mount the remote storage, or copy "
+            "the folder to it."
+        )
+    return Path(path).absolute()
 
 
 @contextlib.contextmanager
@@ -86,7 +96,7 @@ def read_manifest(root: Path) -> dict[str, Any]:
     if not (root / MANIFEST).is_file():
         raise ShardingError(f"There is no checkpoint at {root}. Give the path that jaxshard.save was given.")
     try:
-        manifest = json.loads((root / MANIFEST).read_text(encoding="utf-8"))
+        manifest = json.loads((root / MANIFEST).read_bytes())
         is_ours, is_newer = manifest["format"] == FORMAT, manifest["version"] > VERSION
         if is_ours and not is_newer:
             is_ours = manifest.pop("crc32") == _digest(manifest) and _DATA_FOLDER.fullmatch(manifest["data"])
@@ -103,7 +113,10 @@ def read_manifest(root: Path) -> dict[str, Any]:
 
 def remove_unlisted(root: Path) -> None:
     """Deletes the data of older checkpoints and of saves that did not finish, and nothing else."""
-    listed = read_manifest(root)["data"] if (root / MANIFEST).exists() else None
+    try:
+        listed = read_manifest(root)["data"] if (root / MANIFEST).exists() else None
+    except ShardingError:
+        return  # the data of a damaged checkpoint stays until a new one is complete
     for folder in root.iterdir():
         if _DATA_FOLDER.fullmatch(folder.name) and folder.name != listed:
             shutil.rmtree(folder, ignore_errors=True)

@@ -9,16 +9,23 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxshard.api import placing
 from jaxshard.api.arguments import Tree
 from jaxshard.api.checking import to_host
 from jaxshard.errors import ShardingError
 from jaxshard.tables import records
 from jaxshard.tables.checkpoints import files
+from jaxshard.tables.checkpoints.leaves import (
+    check_array,
+    describe_other,
+    form_of,
+    restored_array,
+    restored_other,
+)
+from jaxshard.tables.records import Field
 from jaxshard.tables.runtime import workers
+from jaxshard.tables.runtime.exclusion import Signals, exclusive
 from jaxshard.tables.runtime.handle import Handle
 from jaxshard.tables.table import handles_in
 
@@ -30,16 +37,34 @@ def save(path: str | os.PathLike[str], state: Any) -> None:
 
     With several workers, all call it, and all must see the folder.
     """
-    target = Path(path).absolute()
-    arrays, tree = Tree.of(state)
-    paths, tables = _paths(tree), _grouped(handles_in(tree))
-    fields = {h: h.fields_of({paths[i]: arrays[i] for i in leaves}) for h, leaves in tables.items()}
-    for handle in tables:
-        handle.flush_together()
+    target, (arrays, tree) = files.local_folder(path), Tree.of(state)
+    tables = _grouped(handles_in(tree))
+    with exclusive(*(handle.lock for handle in tables)) as signals:
+        paths, own = _paths(tree), {i for leaves in tables.values() for i in leaves}
+        for i in (i for i in range(len(arrays)) if i not in own):
+            check_array(arrays[i], paths[i])
+        others = {at: describe_other(leaf, at) for at, leaf in _others(tree).items()}
+        # Tables that a step has consumed still give their rows, which would not go with any other array.
+        is_alone = len(own) == len(arrays)
+        fields = {h: h.fields_of({paths[i]: arrays[i] for i in tables[h]}, is_alone) for h in tables}
+        for handle in tables:
+            handle.flush_together()
+        _write(target, arrays, paths, tables, fields, others, signals)
+
+
+def _write(
+    target: Path,
+    arrays: Sequence[Any],
+    paths: Sequence[str],
+    tables: Mapping[Handle, list[int]],
+    fields: Mapping[Handle, list[int | Field]],
+    others: Mapping[str, Any],
+    signals: Signals,
+) -> None:
     # Until it is complete, a first checkpoint has another name: a folder that exists can be restored.
-    root, name = _from_first_worker(
+    root, name = _from_all_workers(
         [str(target) if target.exists() else f"{target}.partial", f"data-{uuid.uuid4().hex}"]
-    )
+    )[0]
     root, folder, is_first = Path(root), Path(root) / name, jax.process_index() == 0
     with _writing(target):
         if is_first:
@@ -50,19 +75,23 @@ def save(path: str | os.PathLike[str], state: Any) -> None:
         leaves: dict[int, Any] = {}
         described = []
         for number, (handle, own) in enumerate(tables.items()):
-            kept = sorted({0, *fields[handle]})
-            described.append(_write_table(folder, f"table{number}", handle, kept))
-            leaves |= {i: {"table": number, "field": kept.index(f)} for i, f in zip(own, fields[handle])}
+            kept: list[int | Field] = [0]
+            for i, field in zip(own, fields[handle]):
+                is_new = isinstance(field, Field) or field not in kept
+                leaves[i] = {"table": number, "field": len(kept) if is_new else kept.index(field)}
+                kept += [field] * is_new
+            described.append(_write_table(folder, f"table{number}", handle, kept, signals))
         for i in (i for i in range(len(arrays)) if i not in leaves):
+            signals.deliver()
             array = to_host(arrays[i])
             with _writing(target):
                 raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
                 entry = files.write_array(folder, f"array{i}", raw) if is_first else {}
-            leaves[i] = {**_form(arrays[i]), "stored": [list(array.shape), array.dtype.name], **entry}
+            leaves[i] = {**form_of(arrays[i]), "stored": [list(array.shape), array.dtype.name], **entry}
         with _writing(target):
             if is_first:
                 listed = [{"path": path, **leaves[i]} for i, path in enumerate(paths)]
-                files.publish(root, {"data": name, "leaves": listed, "tables": described})
+                files.publish(root, {"data": name, "leaves": listed, "tables": described, "others": others})
     finally:
         if is_first:
             files.remove_unlisted(root)
@@ -77,7 +106,7 @@ def restore(path: str | os.PathLike[str], like: Any) -> Any:
 
     Nothing changes unless the whole checkpoint is sound and fits. With several workers, all call it.
     """
-    root = Path(path)
+    root = files.local_folder(path)
     arrays, tree = Tree.of(like)
     handles = handles_in(tree)
     with workers.together(), files.explained("read", root, "Nothing was changed."):
@@ -89,13 +118,25 @@ def restore(path: str | os.PathLike[str], like: Any) -> Any:
                 files.verify(folder, entry)
         for entry in (leaf for leaf in leaves if "file" in leaf):
             files.verify(folder, entry)
-    restored = {i: _read_leaf(folder, leaves[i], x) for i, x in enumerate(arrays) if i not in handles}
-    for handle, table in tables.items():
-        seen = [files.read_array(folder, entry) for entry in table["sightings"]]
-        chunks = (files.read_array(folder, entry) for entry in table["chunks"])
-        handle.refill(table, ((chunk["id"].copy(), chunk["record"]) for chunk in chunks), *seen)
-    restored |= {i: handle.issue(leaves[i]["field"]) for i, handle in handles.items()}
-    return tree.fill(restored[i] for i in range(len(arrays)))
+    dense = [i for i in range(len(arrays)) if i not in handles]
+    restored = {i: restored_array(files.read_array(folder, leaves[i]), leaves[i], arrays[i]) for i in dense}
+    others = [restored_other(manifest.get("others", {}).get(at), x, at) for at, x in _others(tree).items()]
+    tree = tree._replace(others=tuple(zip(dict(tree.others), others)))
+    state = None
+    try:
+        with exclusive(*(handle.lock for handle in tables)):
+            for handle, table in tables.items():
+                seen = [files.read_array(folder, entry) for entry in table["sightings"]]
+                chunks = (files.read_array(folder, entry) for entry in table["chunks"])
+                handle.refill(table, ((chunk["id"].copy(), chunk["record"]) for chunk in chunks), *seen)
+            restored |= {i: handle.issue(leaves[i]["field"]) for i, handle in handles.items()}
+            state = tree.fill(restored[i] for i in range(len(arrays)))
+    except KeyboardInterrupt:
+        if state is None or not tables:
+            raise
+        for handle in tables:  # `like` is consumed, so the caller must get the state first
+            handle.is_interrupted = True
+    return state
 
 
 @contextlib.contextmanager
@@ -108,6 +149,12 @@ def _paths(tree: Tree) -> list[str]:
     return ["state" + jax.tree_util.keystr(path).removesuffix(".cache") for path in tree.key_paths()]
 
 
+def _others(tree: Tree) -> dict[str, Any]:
+    """The leaves that are no arrays, by path."""
+    paths = _paths(Tree(tree.treedef, ())) if tree.others else []
+    return {paths[position]: leaf for position, leaf in tree.others}
+
+
 def _grouped(handles: Mapping[int, Handle]) -> dict[Handle, list[int]]:
     return {handle: [i for i in handles if handles[i] is handle] for handle in handles.values()}
 
@@ -117,16 +164,15 @@ def _from_all_workers(data: Any) -> list[Any]:
     return [json.loads(part.tobytes()) for part in workers.gathered(text)]
 
 
-def _from_first_worker(data: Any) -> Any:
-    return _from_all_workers(data)[0]
-
-
-def _write_table(folder: Path, name: str, handle: Handle, kept: Sequence[int]) -> dict[str, Any]:
+def _write_table(
+    folder: Path, name: str, handle: Handle, kept: Sequence[int | Field], signals: Signals
+) -> dict[str, Any]:
     backing, chunks, sightings = handle.backing, [], []  # type: ignore[var-annotated]
     with _writing(folder.parent):
         for ids in map(np.unique, backing.store.scan()):
+            signals.deliver()
             arrays = records.unpack(backing.fetch(ids, np.True_), backing.fields)
-            packed = records.pack([arrays[field] for field in kept])
+            packed = records.pack([records.values_of(field, arrays) for field in kept])
             chunk = np.empty(len(ids), [("id", "<i8"), ("record", "u1", packed.shape[1:])])
             chunk["id"], chunk["record"] = ids, packed
             chunks.append(files.write_array(folder, f"{name}-{jax.process_index()}-{len(chunks)}", chunk))
@@ -134,16 +180,10 @@ def _write_table(folder: Path, name: str, handle: Handle, kept: Sequence[int]) -
             sightings.append(files.write_array(folder, f"{name}-sightings", handle.sightings.entries()))
     return {
         **backing.description(),
-        "fields": [backing.fields[field].to_json() for field in kept],
+        "fields": [(x if isinstance(x, Field) else backing.fields[x]).to_json() for x in kept],
         "chunks": [chunk for part in _from_all_workers(chunks) for chunk in part],
         "sightings": sightings,
     }
-
-
-def _form(array: Any) -> dict[str, Any]:
-    """As JAX sees it, so that a Python number matches the array that a step makes of it."""
-    dtype = array.dtype if hasattr(array, "dtype") else np.asarray(array).dtype
-    return {"shape": list(np.shape(array)), "dtype": str(jax.dtypes.canonicalize_dtype(dtype, True))}
 
 
 def _matched(
@@ -164,7 +204,7 @@ def _matched(
     for i, leaf in enumerate(manifest["leaves"]):
         if (i in handles) != ("table" in leaf):
             raise ShardingError(f"{paths[i]} is a Table in only one of {root} and `like`. {way_out}")
-        wanted = _form(arrays[i])
+        wanted = form_of(arrays[i])
         if i in handles:
             table = manifest["tables"][leaf["table"]]
             handles[i].backing.check(table, f"{root}, at {paths[i]},")
@@ -181,16 +221,3 @@ def _matched(
                 f"{wanted['dtype']}{wanted['shape']} in `like`. {way_out}"
             )
     return tables
-
-
-def _read_leaf(folder: Path, leaf: Mapping[str, Any], like: Any) -> Any:
-    shape, dtype = leaf["stored"]
-    array = files.read_array(folder, leaf).view(jnp.dtype(dtype)).reshape(shape)
-    if not isinstance(like, jax.Array | jax.ShapeDtypeStruct):
-        return array if hasattr(like, "dtype") else array.item()
-    # An array that was never placed must stay free to join others on any devices.
-    is_placed = like.sharding is not None and getattr(like, "committed", True)
-    placed = placing.copied(array, like.sharding) if is_placed else jnp.array(array)  # type: ignore[arg-type]
-    if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
-        return jax.random.wrap_key_data(placed, dtype=like.dtype)  # type: ignore[arg-type]
-    return placed

@@ -23,11 +23,9 @@ class Arrangement(NamedTuple):
 
 
 class WorkingSet:
-    """`count` is the number of ids in a batch, with repeats. `planned` is its shape in a saved plan."""
+    """`count` is the number of ids in a batch, with repeats. A saved plan has the `largest` size."""
 
-    def __init__(
-        self, handle: Handle, count: int, is_trained: bool, mesh: Any, planned: tuple[int, ...] | None
-    ) -> None:
+    def __init__(self, handle: Handle, count: int, is_trained: bool, mesh: Any, is_planned: bool) -> None:
         self._devices, self._height = mesh.size, handle.cache_height
         most = min(count, self._height) if is_trained else count
         (block,) = row_sharding(mesh, self._height).shard_shape((self._height,))
@@ -36,9 +34,9 @@ class WorkingSet:
         fullest = min(int(share + _DEVIATIONS * (math.sqrt(share) + 1)), block if is_trained else most, most)
         # Unless it holds the whole table, a working set has a spare row that stands for all the others.
         self.largest = self._rounded(self.groups * (fullest + 1))
-        if self.largest >= handle.height or (planned and len(planned) == 1):
+        if self.largest >= handle.height:
             self.groups, self.largest = 1, min(self._rounded(most + 1), handle.height)
-        self.size = self.largest if planned else 0
+        self.size = self.largest if is_planned else 0
 
     def shape(self, size: int) -> tuple[int, ...]:
         return (size,) if self.groups == 1 else (self.groups, size // self.groups)

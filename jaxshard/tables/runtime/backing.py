@@ -1,7 +1,7 @@
 """A worker's store, with its header and the writes that are still owed to it."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -10,18 +10,20 @@ import numpy as np
 from jaxshard.errors import ShardingError
 from jaxshard.tables import stores
 from jaxshard.tables.index import locate
-from jaxshard.tables.records import Field, FirstRows, complete, width
+from jaxshard.tables.records import Field, FirstRows, complete, unpack, width
 from jaxshard.tables.runtime import workers
+from jaxshard.tables.stores import WAY_OUT
 
 VERSION = 1
-_WAY_OUT = "Go back to a checkpoint with jaxshard.restore, or start afresh with table.clear()"
 
 
 class Backing:
     def __init__(self, store: stores.Store, rows: int | None, first_rows: FirstRows) -> None:
         self.store, self.rows, self.first_rows = store, rows, first_rows
         self.fields = [first_rows.field]
+        self.active = [0]  # the fields in use: all but the state of optimizers that were replaced
         self.steps = 0
+        self.supposed_copy: str | None = None  # the path of an argument that passes for a copy of a field
         self.is_whole = False  # every row came from an array, so none depends on the initializer
         self.problem: str | None = None  # why the rows cannot be used
         self._marked: list[Field] | None = None  # the fields in the header, if that says dirty
@@ -57,11 +59,21 @@ class Backing:
     def adopt(self, description: dict[str, Any]) -> None:
         self.fields = [Field.from_json(field) for field in description["fields"]]
         self.steps, self.is_whole = description["steps"], description["first_row"] is None
+        self.active = description.get("active", list(range(len(self.fields))))
+
+    def count_step(self, fields: Collection[int]) -> None:
+        """New optimizer state replaces any that does not come with it, unless that is used again later."""
+        kept = [0] if max(fields) > max(self.active) else self.active
+        self.active, self.steps = sorted({*kept, *fields}), self.steps + 1
 
     def read_header(self, allow_dirty: bool) -> None:
         name = f"The store {self.store.name}"
         with workers.together():
-            if (header := self.store.header()) is not None:
+            try:
+                header, damage = self.store.header(), None
+            except stores.DamageError as error:
+                header, damage = None, str(error)
+            if header is not None:
                 if header["version"] > VERSION:
                     raise ShardingError(
                         f"{name} has format {header['version']}. Upgrade jaxshard to open it."
@@ -69,20 +81,23 @@ class Backing:
                 self.check(header, name)
                 self.adopt(header)
         header = header or {"state": "clean", "workers": jax.process_count()}
-        mine = [header["state"] == "dirty", header["state"] == "mismatched", header["workers"], self.steps]
-        is_dirty, is_mismatched, counts, steps = np.stack(workers.gathered(np.array(mine))).T
-        if (counts != jax.process_count()).any():
-            self.problem = f"{name} was not written by {jax.process_count()} workers. {_WAY_OUT}."
+        state = header["state"]
+        mine = [damage is not None, state == "dirty", state == "mismatched", header["workers"], self.steps]
+        is_damaged, is_dirty, is_mismatched, counts, steps = np.stack(workers.gathered(np.array(mine))).T
+        if is_damaged.any():
+            self.problem = damage or f"{name} is damaged on worker {is_damaged.argmax()}. {WAY_OUT}."
+        elif (counts != jax.process_count()).any():
+            self.problem = f"{name} was not written by {jax.process_count()} workers. {WAY_OUT}."
         elif is_dirty.any() and not is_mismatched.any():
             if not allow_dirty:
                 self.problem = (
                     f"{name} was left dirty by a writer that crashed, and holds rows from mixed steps. "
-                    f"{_WAY_OUT}, or take the rows as they are with Table(..., allow_dirty=True)."
+                    f"{WAY_OUT}, or take the rows as they are with Table(..., allow_dirty=True)."
                 )
         elif is_mismatched.any() or (steps != self.steps).any():
             self.problem = (
                 f"{name} has parts that do not belong together: one has older data or none, or the list of "
-                f"servers changed. {_WAY_OUT}."
+                f"servers changed. {WAY_OUT}."
             )
         if self.problem:
             warnings.warn(self.problem, stacklevel=4)
@@ -95,6 +110,12 @@ class Backing:
             at, is_wanted = locate(ids, self._owed[0])
             records[at[is_wanted], : owed.shape[1]], lengths[at[is_wanted]] = owed[is_wanted], owed.shape[1]
         complete(ids, records, lengths * may_exist, self.fields, self.first_rows)
+        if self.supposed_copy and not all(np.isfinite(x).all() for x in unpack(records, self.fields)):
+            raise ShardingError(
+                f"{self.supposed_copy} was made from a Table outside a step, where a function sees only the "
+                "cache. Other rows hold NaN or infinity, which it may have been meant to change. Pass the "
+                "Table itself, and apply the function to the rows that the step looks up."
+            )
         return records
 
     def owe(self, ids: np.ndarray, records: Callable[[], np.ndarray]) -> None:
@@ -139,4 +160,5 @@ class Backing:
         self.store.commit(self._header(state))
 
     def _header(self, state: str) -> dict[str, Any]:
-        return {"version": VERSION, "state": state, "workers": jax.process_count(), **self.description()}
+        own = {"version": VERSION, "state": state, "workers": jax.process_count(), "active": self.active}
+        return own | self.description()

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,8 +13,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxshard.api import meshes, placing
 from jaxshard.errors import ShardingError
+from jaxshard.tables.directory import BOOKKEEPING_BYTES
 from jaxshard.tables.index import ABSENT
 from jaxshard.tables.records import Field, unpack, width
+from jaxshard.units import format_bytes
 
 _ROWS_A_MOVE = 4096  # every move has one size, so that it is compiled once
 
@@ -31,6 +34,20 @@ def default_mesh() -> Mesh:
         return meshes.over_all_devices((jax.device_count(),))
     devices = sorted(jax.devices(), key=lambda device: device.process_index)
     return meshes.with_auto_axes(Mesh(np.array(devices), ("x",)))
+
+
+def check_fits(rows: int, row: Field) -> None:
+    """Devices that report no memory of their own share the host's."""
+    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+        memory, row_bytes = limit * jax.device_count(), row.nbytes
+    else:
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * jax.process_count()
+        row_bytes = row.nbytes + BOOKKEEPING_BYTES
+    if rows * row_bytes > memory:
+        raise ShardingError(
+            f"cache_rows is {rows:,} rows, which take {format_bytes(rows * row_bytes)}, but the devices have "
+            f"{format_bytes(memory)} of memory. It need only hold the distinct ids of one step."
+        )
 
 
 class Cache:
@@ -145,11 +162,11 @@ def _put(arrays: list[jax.Array], slots: jax.Array, rows: list[jax.Array]) -> li
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _noise(sharding: NamedSharding, height: int, field: Field, number: int) -> jax.Array:
-    """Empty slots differ from each other, so that a copy of a cache can be told from any function of it."""
+    """Empty slots differ from each other, so that a copy of a cache can be told from a function of it."""
     shape = sharding.shard_shape((height, *field.shape))
 
     def block() -> jax.Array:
         counts = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape) % 251 + number
-        return (100.3 * jnp.sin(counts.astype(jnp.float32))).astype(field.dtype)
+        return (jnp.sin(counts.astype(jnp.float32)) * 10.0 ** (4.0 - counts % 9)).astype(field.dtype)
 
     return _on_shards(sharding, block)

@@ -1,10 +1,12 @@
 """The host's side of a table: moves rows between the cache on the devices and the store.
 
+Callers hold its `lock`, through `exclusion.exclusive`.
 Every worker keeps the whole directory and makes the same decisions, but moves only the rows that it owns.
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+import threading
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -14,7 +16,7 @@ from jaxshard.api import placing
 from jaxshard.errors import ShardingError
 from jaxshard.tables.directory import Directory
 from jaxshard.tables.index import ABSENT, spread
-from jaxshard.tables.records import Field, unpack, width
+from jaxshard.tables.records import COPY, Field, unpack, width
 from jaxshard.tables.runtime import siblings, workers
 from jaxshard.tables.runtime.backing import Backing
 from jaxshard.tables.runtime.cache import Cache, default_mesh
@@ -36,10 +38,14 @@ class Handle:
         # Its height is how a lookup tells the table from the cache.
         self.cache_height += devices * (self.cache_height == self.height)
         self.statistics, self.is_closed = Statistics(), False
+        self.lock = threading.RLock()
+        self.is_interrupted = False  # by a Ctrl-C that the next step must raise
+        self._trainer: threading.Thread | None = None
         self._staged: tuple[np.ndarray, np.ndarray] | None = None
         self._empty_cache(default_mesh())
-        self._unclaimed = list(range(1, len(backing.fields)))  # optimizer state found in the store
-        self._admit_stored_rows()
+        self._unclaimed = backing.active[1:]  # optimizer state found in the store
+        if not backing.problem:
+            self._admit_stored_rows()
 
     def __repr__(self) -> str:
         return f"rows={self.rows}, {self.backing.fields[0]}, in {self.backing.store.name}"
@@ -47,38 +53,64 @@ class Handle:
     def check_usable(self) -> None:
         if self.backing.problem:
             raise ShardingError(self.backing.problem)
+        trainer = self._trainer or threading.current_thread()
+        if jax.process_count() > 1 and trainer is not threading.current_thread() and trainer.is_alive():
+            raise ShardingError(
+                f"The thread {trainer.name} trains this Table, and all workers must make their calls in one "
+                "order. With several workers, use the Table from that thread alone."
+            )
 
     def issue(self, field: int) -> jax.Array:
         self.issued.add(self.cache.arrays[field], field)
         return self.cache.arrays[field]
 
-    def fields_of(self, arrays: Mapping[str, Any]) -> list[int]:
-        """The field of each array, by its path. New optimizer state joins the record."""
+    def fields_of(self, arrays: Mapping[str, Any], even_if_donated: bool = False) -> list[int | Field]:
+        """For each array, by its path, the number of its field, or else the field that it would start."""
         self.check_usable()
-        found: dict[str, Any] = {path: self.issued.field_of(array) for path, array in arrays.items()}
-        for path in [path for path, field in found.items() if field is None]:
+        found: dict[str, Any] = {path: self.issued.field_of(x, even_if_donated) for path, x in arrays.items()}
+        unknown = [path for path, field in found.items() if field is None]
+        for path in unknown:
             found[path] = siblings.recognize(arrays[path], self.cache, list(found.values()), path)
-        if new := [path for path, field in found.items() if isinstance(field, Field)]:
-            found.update(zip(new, self._join([found[path] for path in new], [arrays[path] for path in new])))
-            for path in new:
-                if isinstance(arrays[path], jax.Array):
-                    self.issued.add(arrays[path], found[path])
+        new = {path: field for path, field in found.items() if isinstance(field, Field)}
+        copies = [path for path in unknown if path not in new or new[path].start == COPY]
+        is_cast = bool(copies) and 0 not in found.values()
+        if not is_cast and list(new.values()) == [self.backing.fields[i] for i in self._unclaimed]:
+            found.update(zip(new, self._unclaimed))
+            copies = [path for path in copies if path not in new]
+        self.backing.supposed_copy = copies[0] if copies else None
+        if copies:
+            self._staged = None
         return list(found.values())
 
-    def _join(self, fields: list[Field], arrays: list[Any]) -> list[int]:
-        if self._unclaimed:
-            stored = [self.backing.fields[i] for i in self._unclaimed]
-            if stored != fields:
-                raise ShardingError(
-                    f"The store {self.backing.store.name} holds optimizer state of another shape: "
-                    f"{', '.join(map(str, stored))}, where this one is {', '.join(map(str, fields))}. "
-                    "Use the same optimizer, or save the parameters alone and restore them."
-                )
-            return self._unclaimed
-        self.cache.arrays += [placing.copied(array, self.cache.sharding) for array in arrays]
-        self.backing.fields = [*self.backing.fields, *fields]
-        self._staged = None
-        return list(range(len(self.backing.fields)))[-len(fields) :]
+    def join(self, arrays: Mapping[str, Any], found: list[int | Field]) -> list[int]:
+        """Makes what `fields_of` found part of the records, for a step that trains the table."""
+        new = [field for field in found if isinstance(field, Field)]
+        if 0 not in found and any(field.start == COPY for field in new):
+            raise ShardingError(
+                f"{self.backing.supposed_copy} is a cast of a Table, so training it would leave the Table's "
+                "own rows behind. Cast the rows inside the step, or make the Table with that dtype."
+            )
+        if new and self._unclaimed:
+            stored = ", ".join(str(self.backing.fields[i]) for i in self._unclaimed)
+            raise ShardingError(
+                f"The store {self.backing.store.name} holds optimizer state of another shape: {stored}, "
+                f"where this one is {', '.join(map(str, new))}. Use the same optimizer, or save the "
+                "parameters alone and restore them."
+            )
+        if self.backing.supposed_copy:
+            with workers.together():  # it is about to stand for every row
+                for ids in self.backing.store.scan():
+                    self.backing.fetch(np.unique(ids), np.True_)
+        numbers = []
+        for array, field in zip(arrays.values(), found):
+            if isinstance(field, Field):
+                self.cache.arrays.append(placing.copied(array, self.cache.sharding))
+                self.backing.fields, self._staged = [*self.backing.fields, field], None
+                field = len(self.backing.fields) - 1
+            if isinstance(array, jax.Array):
+                self.issued.add(array, field)
+            numbers.append(field)
+        return numbers
 
     def read(self, ids: np.ndarray) -> list[np.ndarray]:
         """Every field of these distinct sorted ids, from whichever tier has them. Nothing changes."""
@@ -144,14 +176,17 @@ class Handle:
         self.statistics.rows_prefetched += len(missing) * was_staged
         return slots
 
-    def updated(self, ids: np.ndarray, slots: np.ndarray, arrays: Mapping[int, jax.Array]) -> None:
-        """Takes the arrays that a step gave for some fields."""
+    def updated(
+        self, ids: np.ndarray, slots: np.ndarray, given: Collection[int], arrays: Mapping[int, jax.Array]
+    ) -> None:
+        """Takes the arrays that a step returned for some of the fields that it was given."""
         with self._changing():
             for field, array in arrays.items():
                 self.cache.arrays[field] = array
-                self.issued.revoke(field)
+                self.issued.updates[field] += 1
             self.directory.mark_written(slots)
-            self.backing.steps, self._unclaimed = self.backing.steps + 1, []
+            self.backing.count_step(given)
+            self._unclaimed, self._trainer = [], threading.current_thread()
             self.statistics.steps += 1
             if self.sightings is not None:
                 waiting, expired = self.sightings.record(ids, self.backing.steps)
@@ -161,7 +196,6 @@ class Handle:
 
     def flush(self) -> None:
         """Leaves the store with every row as of the last step. It involves no other worker."""
-        self.check_usable()
         if self.backing.is_dirty:
             self.backing.settle()
             dirty = np.flatnonzero(self.directory.is_dirty)
@@ -171,6 +205,7 @@ class Handle:
             self.backing.mark_clean()
 
     def flush_together(self) -> None:
+        self.check_usable()
         with workers.together():
             self.flush()
         self.directory.is_dirty[:] = False

@@ -5,6 +5,7 @@ that a step gave out are known by identity, and any others by what they hold.
 """
 
 import weakref
+from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
@@ -21,17 +22,18 @@ class Issued:
     """The arrays in the user's hands. Each stands for its field until a step updates that field."""
 
     def __init__(self) -> None:
-        self._arrays: list[tuple[weakref.ref[jax.Array], int]] = []
+        self._arrays: dict[int, tuple[weakref.ref[jax.Array], int, int]] = {}  # by the array's id
+        self.updates: Counter[int] = Counter()  # of each field
 
     def add(self, array: jax.Array, field: int) -> None:
-        others = [(ref, i) for ref, i in self._arrays if ref() is not None and ref() is not array]
-        self._arrays = [*others, (weakref.ref(array), field)]
+        key, arrays = id(array), self._arrays
+        arrays[key] = weakref.ref(array, lambda _: arrays.pop(key, None)), field, self.updates[field]
 
-    def revoke(self, field: int) -> None:
-        self._arrays = [(ref, i) for ref, i in self._arrays if i != field]
-
-    def field_of(self, array: object) -> int | None:
-        return next((i for ref, i in self._arrays if ref() is array), None)
+    def field_of(self, array: Any, even_if_donated: bool) -> int | None:
+        if id(array) not in self._arrays:
+            return None
+        _, field, updates = self._arrays[id(array)]
+        return field if updates == self.updates[field] or (even_if_donated and array.is_deleted()) else None
 
 
 def check_shape(array: Any, height: int, path: str) -> None:
@@ -42,7 +44,7 @@ def check_shape(array: Any, height: int, path: str) -> None:
         )
 
 
-def recognize(array: jax.Array, cache: Cache, taken: Collection[int], path: str) -> int | Field:
+def recognize(array: jax.Array, cache: Cache, taken: Collection[object], path: str) -> int | Field:
     """The field, outside `taken`, of which `array` is a copy; or else the new field that it starts."""
     check_shape(array, cache.height, path)
     if isinstance(array, jax.Array) and array.is_deleted():

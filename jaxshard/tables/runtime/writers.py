@@ -10,6 +10,7 @@ from jaxshard.errors import ShardingError
 from jaxshard.tables.records import FirstRows
 from jaxshard.tables.runtime import workers
 from jaxshard.tables.runtime.backing import Backing
+from jaxshard.tables.runtime.exclusion import exclusive
 from jaxshard.tables.runtime.handle import Handle
 from jaxshard.tables.stores.opening import backend, open_store
 
@@ -23,12 +24,14 @@ _SUPERSEDED = (
 def _places(location: str | list[str]) -> frozenset[str]:
     if isinstance(location, str):
         return frozenset([location])
-    return frozenset(map(backend("valkey").public_name, location))
+    return frozenset(map(backend("valkey").place_of, location))
 
 
 def holder(location: str | list[str] | None) -> Handle | None:
     places = _places(location) if location else frozenset()
-    return next((handle for held, handle in _OPEN.items() if held & places and not handle.is_closed), None)
+    return next(
+        (handle for held, handle in list(_OPEN.items()) if held & places and not handle.is_closed), None
+    )
 
 
 def open_table(
@@ -40,18 +43,8 @@ def open_table(
     make: Callable[[Backing], Handle],
 ) -> Handle:
     while (old := holder(location)) is not None:
-        # A mistake in the new table must not cost the old one.
-        store = old.backing.store
-        Backing(store, rows, first_rows).check(old.backing.description(), f"The store {store.name}")
-        try:
-            if not old.backing.problem:
-                old.flush()
-        except ShardingError as error:
-            raise ShardingError(
-                f"An earlier Table has rows for this store that it cannot write. {error} To drop them, call "
-                "its close(discard=True)."
-            ) from error
-        old.close(_SUPERSEDED.format(store.name))
+        with old.lock:
+            _supersede(old, rows, first_rows)
     with contextlib.ExitStack() as undo:
         with workers.together():
             store = undo.enter_context(contextlib.closing(open_store(location, rows, host_cache)))
@@ -67,8 +60,23 @@ def open_table(
     return handle
 
 
+def _supersede(old: Handle, rows: int | None, first_rows: FirstRows) -> None:
+    # A mistake in the new table must not cost the old one.
+    store = old.backing.store
+    Backing(store, rows, first_rows).check(old.backing.description(), f"The store {store.name}")
+    try:
+        if not old.backing.problem:
+            old.flush()
+    except ShardingError as error:
+        raise ShardingError(
+            f"An earlier Table has rows for this store that it cannot write. {error} To drop them, call "
+            "its close(discard=True)."
+        ) from error
+    old.close(_SUPERSEDED.format(store.name))
+
+
 def refuse_rows(handle: Handle) -> None:
-    with workers.together():
+    with exclusive(handle.lock), workers.together():
         if handle.backing.steps or next(handle.backing.store.scan(), None) is not None:
             raise ShardingError(
                 f"The store {handle.backing.store.name} has rows already, which from_array would overwrite. "
@@ -77,8 +85,9 @@ def refuse_rows(handle: Handle) -> None:
 
 
 def _flush_all(opener: int) -> None:
-    for handle in _OPEN.values():
-        if os.getpid() == opener and not handle.backing.problem:
+    handles = list(_OPEN.values()) if os.getpid() == opener else []
+    with exclusive(*(handle.lock for handle in handles)):
+        for handle in (handle for handle in handles if not handle.backing.problem):
             try:
                 handle.flush()
             except (ShardingError, RuntimeError) as error:

@@ -5,7 +5,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from jaxshard.errors import ShardingError
+
 SCAN_IDS = 1 << 14
+WAY_OUT = "Go back to a checkpoint with jaxshard.restore, or start afresh with table.clear()"
+
+
+class DamageError(ShardingError):
+    """The store can only be cleared."""
 
 
 class Store(Protocol):

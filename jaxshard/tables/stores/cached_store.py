@@ -5,11 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxshard.tables.directory import Directory
+from jaxshard.tables.directory import BOOKKEEPING_BYTES, Directory
 from jaxshard.tables.index import ABSENT
 from jaxshard.tables.stores import SCAN_IDS, Store
-
-_BOOKKEEPING_BYTES = 64  # for each row: the directory, and its index while that is rebuilt
 
 
 class CachedStore:
@@ -68,7 +66,7 @@ class CachedStore:
         self._slow.close()
 
     def _empty(self, width: int) -> None:
-        capacity = self._limit // (width + _BOOKKEEPING_BYTES) if width else 0
+        capacity = self._limit // (width + BOOKKEEPING_BYTES) if width else 0
         self._directory, self._records = Directory(capacity), np.zeros((capacity, width), np.uint8)
 
     def _write(self, slots: np.ndarray) -> None:

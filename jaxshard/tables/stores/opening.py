@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,15 +16,19 @@ from jaxshard.tables.stores.memory_store import MemoryStore
 Location = str | os.PathLike[str] | Sequence[str] | None
 
 
+def is_url(text: str) -> bool:
+    """Also one whose slashes a `Path` has merged, and one with a password that lacks its scheme."""
+    return bool(re.search(r"://|\w\w:[/\\]|:.*@[\w.-]+:\d", text, re.DOTALL))
+
+
 def parse(location: Location) -> str | list[str] | None:
     """A folder's real path, the servers' URLs, or None for host memory."""
-    is_url = lambda text: isinstance(text, str) and "://" in text
     if location is None:
         return None
-    if isinstance(location, str | os.PathLike) and os.fspath(location):
-        return [str(location)] if is_url(location) else os.path.realpath(location)
-    if isinstance(location, list | tuple) and location and all(map(is_url, location)):
-        return list(location)
+    if isinstance(location, str | os.PathLike) and (text := os.fsdecode(location)):
+        return [text] if is_url(text) else os.path.realpath(text)
+    if isinstance(location, list | tuple) and location and all(is_url(str(url)) for url in location):
+        return list(map(str, location))
     raise ShardingError(
         f"store is a {type(location).__name__} that names no store. Give None, a path, a URL such as "
         '"valkey://127.0.0.1:6379", or a list of such URLs.'

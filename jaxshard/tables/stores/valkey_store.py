@@ -2,10 +2,10 @@
 
 import contextlib
 import json
+import re
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from urllib.parse import urlsplit
 
 import numpy as np
 import valkey
@@ -15,14 +15,37 @@ from jaxshard.tables.index import spread
 from jaxshard.tables.stores import SCAN_IDS
 from jaxshard.tables.stores.codec import ids_of, keys_of, records_of, values_of
 
-_TIMEOUT_SECONDS = 60
 _SALT = 1  # or each worker's rows would all lie on one server
+# Only the password may come before an @, or a part of it could pass for the host or the name.
+_URL = re.compile(
+    r"(?P<scheme>valkeys?|rediss?|unix)://([^/?#]*@)?(?P<server>[\w.:%\[\]-]*(/[^?#@=]*)?)"
+    r"(\?(?P<options>[^#@]*))?(#(?P<name>[^@]*))?",
+    re.IGNORECASE,
+)
+
+
+def _parsed(url: str) -> re.Match[str]:
+    """The client's own errors quote the URL, so none is kept, even as the context of this one."""
+    with contextlib.suppress(ValueError, TypeError, valkey.ValkeyError):
+        if url.isprintable() and (parts := _URL.fullmatch(url)):
+            valkey.ConnectionPool.from_url(url).make_connection()  # checks the options; nothing is sent
+            return parts
+    raise ShardingError(
+        "store is no URL of the form valkey://user:password@host:port#name. It is not shown, as it may hold "
+        'a password. Encode that with urllib.parse.quote(password, safe=""), and any other @ as %40.'
+    )
+
+
+def place_of(url: str) -> str:
+    """The server, the database and the table's name."""
+    parts = _parsed(url)
+    return f"{parts['scheme'].lower()}://{parts['server']}#{(parts['name'] or 'table').replace('%40', '@')}"
 
 
 def public_name(url: str) -> str:
-    """The server, database and table, without the password."""
-    parts = urlsplit(url)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}#{parts.fragment or 'table'}"
+    """After `?password=`, what looks like the table's name may be the rest of the password."""
+    has_password = "password" in (_parsed(url)["options"] or "").lower()
+    return place_of(url).partition("#")[0] if has_password else place_of(url)
 
 
 class ValkeyStore:
@@ -97,14 +120,11 @@ class _Server:
 
     def __init__(self, url: str, worker: int) -> None:
         self.name, self._writer, self._writes = public_name(url), f"jaxshard-{uuid.uuid4().hex}", 0
-        prefix = f"jaxshard:{self.name.partition('#')[2]}:{worker}"
+        prefix = f"jaxshard:{place_of(url).partition('#')[2]}:{worker}"
         self.rows, self.state = f"{prefix}:rows", f"{prefix}:state"
-        try:
-            self._client: Any = valkey.Valkey.from_url(
-                url.partition("#")[0], client_name=self._writer, socket_timeout=_TIMEOUT_SECONDS
-            )
-        except ValueError as error:
-            raise ShardingError(f"{self.name} is not a server's URL: {error}") from None
+        self._client: Any = valkey.Valkey.from_url(
+            url.partition("#")[0], client_name=self._writer, socket_timeout=60, socket_connect_timeout=10
+        )
 
     def claim(self) -> None:
         def take(pipe: Any) -> int:
@@ -173,7 +193,9 @@ class _Server:
         try:
             yield
         except valkey.ValkeyError as error:
-            reason = str(error).rpartition("caused error: ")[2]
+            # A server that does not know a command, such as AUTH, repeats its arguments.
+            reason = str(error).rpartition("caused error: ")[2].partition(", with args")[0]
+            error.args, error.__context__ = (reason,), None
             raise ShardingError(
                 f"The server {self.name} failed: {reason} Bring it back, or give it room, and call again: "
                 "the rows that could not be written are kept in memory."
