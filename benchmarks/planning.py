@@ -15,7 +15,6 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from workloads import DEVICES, WORKLOADS, gpt2_model
 
 import jaxshard
-from jaxshard.api.pausing import without_cycle_collection
 
 
 def cold(work: Callable[[], Any]) -> tuple[float, Any]:
@@ -33,8 +32,7 @@ def plan_for_pod(layers: int, shape: tuple[int, ...], memory_limit: str) -> None
         gpt2_model.training_step(optimizer, config.heads),
         AbstractMesh(shape, tuple("xyz"[: len(shape)])),
     )
-    with without_cycle_collection():  # as it is while planning
-        tracing, _ = cold(lambda: jax.make_jaxpr(step)(*args))
+    tracing, _ = cold(lambda: jax.make_jaxpr(step)(*args))
     split = jaxshard.parallelize(step, mesh, hardware="tpu-v5p", memory_limit=memory_limit, donate_argnums=0)
     total, plan = cold(lambda: split.plan(*args))
     memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6

@@ -79,15 +79,18 @@ class Structure(NamedTuple):
 
     tree: Tree  # of the dynamic arguments: those with a position, then a dict of any that have none
     has_keywords: bool
-    statics: tuple[tuple[int | str, type, Any], ...]
+    statics: tuple[tuple[int | str, Any], ...]
     names: tuple[str, ...]  # of the dynamic arguments that have a position
     donated: frozenset[int | str]  # among the dynamic arguments
+    # The type and hash of each static argument and leaf. As under jit, these tell 1 from 1.0, and an object
+    # from itself before it changed.
+    hashes: tuple[tuple[type, int], ...] = ()
 
     def arguments(self, dynamic: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         """What to call the function with."""
         args = list(dynamic)
         kwargs = dict(args.pop()) if self.has_keywords else {}
-        for key, _, value in self.statics:
+        for key, value in self.statics:
             if isinstance(key, int):
                 args.insert(key, value)
             else:
@@ -136,11 +139,13 @@ class Binder:
         given = (*args, *kwargs.values())
         dynamic = tuple(map(given.__getitem__, positional))
         arrays, tree = Tree.of((*dynamic, {name: given[i] for name, i in keywords}) if keywords else dynamic)
-        statics = tuple([(place, type(given[i]), given[i]) for place, i in static]) if static else ()
-        structure = Structure(tree, bool(keywords), statics, names, donated)
-        if statics or tree.others:
-            self._refuse_unhashable(structure)
-        return arrays, structure
+        statics = tuple([(place, given[i]) for place, i in static]) if static else ()
+        try:
+            hashes = tuple([(type(value), hash(value)) for _, value in statics + tree.others])
+        except TypeError:
+            self._refuse_unhashable(Structure(tree, bool(keywords), statics, names, donated))
+            raise
+        return arrays, Structure(tree, bool(keywords), statics, names, donated, hashes)
 
     def _sort_out(self, count: int, *keywords: str) -> tuple[Any, ...]:
         """Which of `count` positions and `keywords` play which part. A call's values do not matter."""
@@ -161,7 +166,7 @@ class Binder:
         )
 
     def _refuse_unhashable(self, structure: Structure) -> None:
-        for place, _, value in structure.statics:
+        for place, value in structure.statics:
             if not _is_hashable(value):
                 raise ShardingError(
                     f"The static argument {self._name(place)} is a {type(value).__name__}, which is not "
@@ -223,3 +228,17 @@ def structs_of(arrays: Sequence[Any], structure: Structure) -> tuple[jax.ShapeDt
             f"static. {error}"
         ) from None
     return tuple(structs)
+
+
+def arrivals_of(arrays: Sequence[Any]) -> list[Any]:
+    """The sharding of each argument that has one."""
+    return [None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None) for x in arrays]
+
+
+def refuse_structs(arrays: Sequence[Any], structure: Structure) -> None:
+    for i, array in enumerate(arrays):
+        if isinstance(array, jax.ShapeDtypeStruct):
+            raise ShardingError(
+                f"{structure.paths()[i]} is a ShapeDtypeStruct, which has no values. Only `plan` and `lower` "
+                "take those; pass an array here."
+            )

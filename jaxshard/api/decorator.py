@@ -6,8 +6,8 @@ from typing import Any, overload
 from jax.sharding import AbstractMesh, Mesh
 
 from jaxshard.api.arguments import Binder
-from jaxshard.api.options import Options
 from jaxshard.cost.hardware import Hardware
+from jaxshard.driver.options import Options
 from jaxshard.errors import ShardingError
 from jaxshard.tables.step import WithTables
 

@@ -8,41 +8,33 @@ import jax
 from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from jaxshard.api import meshes, pins
-from jaxshard.api.arguments import Structure
+from jaxshard.api import jitting, meshes, pins
 from jaxshard.api.executable import Executable
-from jaxshard.api.options import Options
 from jaxshard.api.processes import compare_with_others
 from jaxshard.api.tracing import Traced
 from jaxshard.api.transforms import Derived, Flat, transformable
+from jaxshard.driver.meshes import over_all_devices, same_places
+from jaxshard.driver.options import Options
 from jaxshard.ir.layout import spec_axes
 
 Parallelize = Callable[[Flat, Options], Flat]
 
 
 def nested(executable: Executable, parallelize: Parallelize) -> Flat:
-    """The split function, as one that JAX can transform."""
-    planned, task = executable.planned, executable.planned.task
-    compare_with_others(planned, [])
-    options = _without_pins(task.options, planned.mesh)
-    alone = _alone(task.name, task.options, task.structure, task.traced)
-    return transformable(executable.inlined, Derived(alone, lambda fn: parallelize(fn, options)))
+    """The split function, as one that JAX can transform. The outer program places and owns its arguments."""
+    traced, options, mesh = executable.traced, executable.task.options, executable.mesh
+    compare_with_others(executable.task, executable.compilation, [])
+    split = meshes.on_own_mesh(jax.jit(jitting.function(traced, executable.compilation)), mesh)
+    derived = Derived(_alone(traced, options), lambda fn: parallelize(fn, _without_pins(options, mesh)))
+    return transformable(split, derived)
 
 
-def call_closure(
-    name: str,
-    options: Options,
-    structure: Structure,
-    traced: Traced,
-    arrays: Sequence[Any],
-    parallelize: Parallelize,
-) -> Sequence[Any]:
+def call_closure(traced: Traced, options: Options, arrays: Sequence[Any], parallelize: Parallelize) -> Any:
     """Calls a function that closes over traced values, by making those arguments."""
-    mesh = meshes.demanded_mesh(options.mesh, options.pins, [], options.plan and options.plan.mesh)
+    mesh, _ = meshes.asked_for(options, [])
     if mesh is None and traced.axis is not None:
-        mesh = meshes.over_all_devices((jax.device_count(),), [traced.axis])
-    split = parallelize(_alone(name, options, structure, traced), _without_pins(options, mesh))
-    return split(*traced.outer_tracers, *arrays)
+        mesh = over_all_devices((jax.device_count(),), [traced.axis])
+    return parallelize(_alone(traced, options), _without_pins(options, mesh))(*traced.outer_tracers, *arrays)
 
 
 def explicit_mesh(arrays: Sequence[Any]) -> Any:
@@ -56,7 +48,7 @@ def with_explicit_results(call: Flat, mesh: Any, shardings: Sequence[NamedShardi
     explicit = {name for name, kind in zip(mesh.axis_names, mesh.axis_types) if kind is AxisType.Explicit}
 
     def typed(sharding: NamedSharding) -> NamedSharding:
-        spec = sharding.spec if meshes.same_places(sharding.mesh, mesh) else ()
+        spec = sharding.spec if same_places(sharding.mesh, mesh) else ()
         kept = (tuple(axis for axis in spec_axes(entry) if axis in explicit) or None for entry in spec)
         return NamedSharding(mesh.abstract_mesh, PartitionSpec(*kept))
 
@@ -70,9 +62,9 @@ def _without_pins(options: Options, mesh: Any) -> Options:
     )
 
 
-def _alone(name: str, options: Options, structure: Structure, traced: Traced) -> Flat:
+def _alone(traced: Traced, options: Options) -> Flat:
     """Takes the traced values that it closed over, then its arguments. Pins go with it, as constraints."""
-    in_pins, out_pins = pins.of_call(options, structure, traced.results)
+    in_pins, out_pins = pins.of_call(options, traced.structure, traced.results)
     closed, count = traced.closed, len(traced.outer_tracers)
 
     def pinned(values: Sequence[Any], pins: Sequence[Any]) -> list[Any]:
@@ -84,5 +76,5 @@ def _alone(name: str, options: Options, structure: Structure, traced: Traced) ->
         consts = [next(outer) if isinstance(c, jax.core.Tracer) else c for c in closed.consts]
         return pinned(jax.core.eval_jaxpr(closed.jaxpr, consts, *pinned(values[count:], in_pins)), out_pins)
 
-    alone.__name__ = name
+    alone.__name__ = traced.name
     return alone

@@ -9,19 +9,19 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxshard.api.planned import Planned
+from jaxshard.driver.pipeline import Compilation
+from jaxshard.driver.replay import recipe_of
+from jaxshard.driver.task import Task
 from jaxshard.errors import ShardingError
-from jaxshard.plan import recipe
 
 
-def compare_with_others(planned: Planned, arrays: Sequence[Any]) -> None:
+def compare_with_others(task: Task, compilation: Compilation, arrays: Sequence[Any]) -> None:
     """Processes with different plans would wait for each other for ever, or mix up their data."""
     if jax.process_count() == 1:
         return
-    devices = planned.mesh.devices.flat if isinstance(planned.mesh, Mesh) else jax.devices()
-    task, compilation = planned.task, planned.compilation
+    devices = compilation.mesh.devices.flat if isinstance(compilation.mesh, Mesh) else jax.devices()
     transfers = [step.transfers for step in compilation.schedule.every_step() if step.transfers]
-    plan = repr((dict(planned.mesh.shape), recipe.record(compilation), transfers)).encode()
+    plan = repr((dict(compilation.mesh.shape), recipe_of(compilation), transfers)).encode()
     on_host = [x if isinstance(x, np.ndarray | np.generic | int | float | complex) else 0 for x in arrays]
     contents: list[Any] = [plan, *(np.ascontiguousarray(x).reshape(-1).view(np.uint8) for x in on_host)]
     digests = [np.frombuffer(hashlib.sha256(content).digest()[:8], np.uint8) for content in contents]

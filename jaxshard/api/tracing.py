@@ -1,23 +1,32 @@
-"""Traces the user's function on one device's shapes."""
+"""Traces the user's function on one device's shapes, and refuses what a cached program would get wrong."""
 
 import functools
-import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, AxisType
 
+from jaxshard import jax_internals
+from jaxshard.api import pins, state
 from jaxshard.api.arguments import Structure, Tree, is_array, result_name
-from jaxshard.api.meshes import NO_MESH, with_auto_axes
+from jaxshard.api.meshes import NO_MESH
+from jaxshard.driver.meshes import with_auto_axes
+from jaxshard.driver.options import Options
+from jaxshard.driver.task import Task
 from jaxshard.errors import ShardingError
-from jaxshard.ir.tracing import to_jaxpr
+from jaxshard.ir.tracing import to_jaxpr, to_program
+from jaxshard.rewrites import simplify
 
 
 @dataclass(frozen=True, eq=False)
 class Traced:
-    closed: Any  # the jaxpr
+    """A jaxpr of flat arrays, and the trees that they come from and go back into."""
+
+    name: str
+    structure: Structure
+    closed: Any
     results: Tree
     axis: str | None = None  # the one that bare specs inside the function name, where they choose the mesh
 
@@ -29,6 +38,13 @@ class Traced:
     def result_paths(self) -> list[str]:
         return list(map(result_name, self.results.key_paths()))
 
+    def task(self, options: Options) -> Task:
+        paths, donated = (self.structure.paths(), self.result_paths()), self.structure.donated_arrays()
+        in_pins, out_pins = pins.of_call(options, self.structure, self.results)
+        program, row_updates = simplify(to_program(self.closed))
+        pairing = state.pair(program, self.structure.tree, self.results, donated)
+        return Task(self.name, options, program, row_updates, *paths, in_pins, out_pins, donated, *pairing)
+
 
 def trace_call(
     fn: Callable[..., Any], structure: Structure, structs: Sequence[Any], mesh: Any, is_demanded: bool
@@ -37,17 +53,17 @@ def trace_call(
     _refuse_objects(structure.tree, structure.name_of, "Name it in static_argnames if it never changes")
     attempt = functools.partial(_trace_under, fn, structure, structs)
     try:
-        return Traced(*attempt(NO_MESH if mesh is None else with_auto_axes(mesh.abstract_mesh)))
+        return attempt(NO_MESH if mesh is None else with_auto_axes(mesh.abstract_mesh))
     except (RuntimeError, ValueError) as error:
         # JAX wants a mesh for a bare spec, and names the axis that it lacks only when there is some mesh.
-        if mesh is None and "non-empty mesh" in str(error):
+        if mesh is None and jax_internals.lacks_mesh(error):
             return trace_call(fn, structure, structs, _line("", 1), is_demanded=False)
-        if "passed to shard_map" in str(error):
+        if jax_internals.is_from_shard_map(error):
             raise ShardingError(
                 "A shard_map cannot run inside parallelize. Call the plain single-device function there, or "
                 "move that call outside."
             ) from error
-        if (axis := _unknown_axis(error)) is None:
+        if (axis := jax_internals.unknown_axis(error)) is None:
             raise
         if is_demanded:
             raise ShardingError(
@@ -55,9 +71,9 @@ def trace_call(
                 "Use one of those."
             ) from error
     try:
-        return Traced(*attempt(_line(axis, jax.device_count())), axis)
+        return replace(attempt(_line(axis, jax.device_count())), axis=axis)
     except ValueError as error:
-        if (other := _unknown_axis(error)) is None:
+        if (other := jax_internals.unknown_axis(error)) is None:
             raise
         raise ShardingError(
             f"Pins inside the function name the axes {axis!r} and {other!r}. More than one needs a `mesh`."
@@ -66,8 +82,8 @@ def trace_call(
 
 def _trace_under(
     fn: Callable[..., Any], structure: Structure, structs: Sequence[Any], mesh: AbstractMesh
-) -> tuple[Any, Tree]:
-    trees = []
+) -> Traced:
+    name, trees = name_of_function(fn), []
 
     def flat(*arrays: Any) -> list[Any]:
         dynamic = structure.tree.fill(arrays)
@@ -82,17 +98,10 @@ def _trace_under(
     # JAX lets a context mesh of one size give way to another only through the empty one.
     with jax.sharding.use_abstract_mesh(NO_MESH), jax.sharding.use_abstract_mesh(mesh):
         try:
-            return to_jaxpr(flat, *structs), trees[-1]
+            return Traced(name, structure, to_jaxpr(flat, *structs), trees[-1])
         except jax.errors.JAXTypeError as error:
-            error.args = (_in_users_terms(str(error), fn, structure),)
+            error.args = (jax_internals.in_users_terms(error, name, structure.paths()),)
             raise
-
-
-def _in_users_terms(message: str, fn: Callable[..., Any], structure: Structure) -> str:
-    """JAX blames `flat` and its `arrays` where a traced value is used as a Python one."""
-    message = re.sub(r"function flat at \S+", lambda _: f"function {name_of_function(fn)}", message)
-    message, count = re.subn(r"\barrays\[(\d+)\]", lambda found: structure.paths()[int(found[1])], message)
-    return message + "\nTo use an argument as a Python value, name it in static_argnames." * bool(count)
 
 
 def name_of_function(fn: Callable[..., Any]) -> str:
@@ -103,24 +112,15 @@ def _line(axis: str, size: int) -> AbstractMesh:
     return AbstractMesh((size,), (axis,), (AxisType.Auto,))
 
 
-def _unknown_axis(error: Exception) -> str | None:
-    found = re.search(r"Resource axis: (\S+) of .* is not found in mesh", str(error))
-    return found[1] if found else None
-
-
 def _refuse_objects(tree: Tree, name_of: Callable[[Any], str], way_out: str) -> None:
     """An object that is compared by identity could change, and the cached program would not."""
     for position, leaf in tree.others:
         is_function = hasattr(leaf, "__name__") or isinstance(leaf, functools.partial)
-        if (
-            type(leaf).__hash__ in (object.__hash__, None)
-            and getattr(leaf, "__dict__", None)
-            and not is_function
-        ):
-            path = tree.path_of(position)
+        goes_by_identity = type(leaf).__hash__ in (object.__hash__, None) and not is_function
+        if goes_by_identity and object.__getstate__(leaf) is not None:  # attributes, in a dict or in slots
             raise ShardingError(
-                f"{name_of(path)} is a {type(leaf).__name__}, which is neither an array nor a pytree. "
-                f"{way_out}, or register its class with jax.tree_util."
+                f"{name_of(tree.path_of(position))} is a {type(leaf).__name__}, which is neither an array "
+                f"nor a pytree. {way_out}, or register its class with jax.tree_util."
             )
 
 

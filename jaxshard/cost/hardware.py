@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+from jaxshard.cost import measuring
 from jaxshard.errors import ShardingError
 from jaxshard.ir.layout import Axes, Grid
 from jaxshard.units import parse_bytes
@@ -41,9 +42,9 @@ class Hardware:
     @staticmethod
     def measure(mesh: Any = None) -> Hardware:
         """Times a few seconds of work on the devices of `mesh` (default: all). All processes must call it."""
-        from jaxshard.cost.measuring import measure_figures
-
-        return Hardware(**measure_figures(mesh))
+        mesh = measuring.mesh_to_measure(mesh)
+        known = of_device(mesh.local_devices[0], Grid.of(mesh))
+        return dataclasses.replace(known, **measuring.measure_figures(mesh, known.memory))
 
 
 # Chip figures are those of "How to Scale Your Model" (jax-ml/scaling-book), for bfloat16. A TPU ring

@@ -11,8 +11,6 @@ from jax import lax
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxshard.api import meshes
-from jaxshard.cost.hardware import of_device
 from jaxshard.cost.traffic import RECEIVED
 from jaxshard.errors import ShardingError
 from jaxshard.ir.layout import Grid
@@ -24,13 +22,17 @@ _SIDES = {"cpu": 512}
 _ACCELERATOR_SIDE = 8192
 
 
-def measure_figures(mesh: Any = None) -> dict[str, Any]:
-    """The fields of a `Hardware`. Every process must call this, and all get process 0's figures."""
+def mesh_to_measure(mesh: Any) -> Mesh:
+    """`mesh` with Auto axes, or a line of all devices."""
     if not isinstance(mesh, Mesh | None):
         raise ShardingError(f"Hardware.measure runs on devices, and {mesh!r} has none. Give a Mesh, or None.")
-    mesh = meshes.over_all_devices((jax.device_count(),)) if mesh is None else meshes.with_auto_axes(mesh)
+    return Mesh(jax.devices(), ("x",)) if mesh is None else Mesh(mesh.devices, mesh.axis_names)
+
+
+def measure_figures(mesh: Mesh, memory: int | None) -> dict[str, Any]:
+    """The fields of a `Hardware`. Every process must call this, and all get process 0's figures."""
     device, grid = mesh.local_devices[0], Grid.of(mesh)
-    known, side = of_device(device, grid), _SIDES.get(device.platform, _ACCELERATOR_SIDE)
+    side = _SIDES.get(device.platform, _ACCELERATOR_SIDE)
     dtype = jnp.float32 if device.platform == "cpu" else jnp.bfloat16
     large, tiny = (jax.ShapeDtypeStruct(shape, dtype) for shape in ((4 * side, side), (1, 1)))
     size = large.size * large.dtype.itemsize
@@ -43,8 +45,8 @@ def measure_figures(mesh: Any = None) -> dict[str, Any]:
         for axis, count in zip(grid.names, grid.sizes):
             latency, total = (_seconds(lambda x, a=axis: lax.psum(x, a), s, mesh) for s in (tiny, large))  # type: ignore[misc]
             figures += [size * RECEIVED["psum"](count) / max(total - latency, total / 10), latency]
-        shared = multihost_utils.broadcast_one_to_all(np.array([*figures, known.memory or 0], np.float32))
-    flops, memory_bandwidth, *links, memory = np.asarray(shared).tolist()
+        shared = multihost_utils.broadcast_one_to_all(np.array([*figures, memory or 0], np.float32))
+    flops, memory_bandwidth, *links, first_memory = np.asarray(shared).tolist()
 
     def by_axis(values: list[float], with_no_links: float) -> Any:
         return dict(zip(grid.names, values)) if len(values) > 1 else next(iter(values), with_no_links)
@@ -54,8 +56,7 @@ def measure_figures(mesh: Any = None) -> dict[str, Any]:
         "memory_bandwidth": memory_bandwidth,
         "link_bandwidth": by_axis(links[::2], memory_bandwidth),
         "link_latency": by_axis(links[1::2], 0.0),
-        "memory": int(memory) or None,
-        "overlaps": known.overlaps,
+        "memory": int(first_memory) or None,
     }
 
 

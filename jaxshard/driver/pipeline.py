@@ -1,11 +1,20 @@
-"""The compiler from end to end: simplify, search, schedule. `trace` comes before it and `emit` after."""
+"""Takes a simplified program to a schedule, on one mesh.
 
+The search chooses a layout for every operation, and the schedule follows from those. Then each alternative
+form of the program is searched too, and kept if its schedule is faster.
+"""
+
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
+
+from jax.sharding import NamedSharding
 
 from jaxshard.ir.layout import Layout
-from jaxshard.ir.program import Program
+from jaxshard.ir.program import Program, Value
 from jaxshard.rewrites import ALTERNATIVES, IMPROVEMENTS, REWRITES
 from jaxshard.rules.catalog import Catalog
 from jaxshard.schedule import improve
@@ -22,6 +31,8 @@ _WORTHWHILE = 0.98  # an alternative must take at most this share of the time
 
 @dataclass(eq=False)
 class Compilation:
+    """A solved `Problem`."""
+
     program: Program
     rewrites: tuple[str, ...]  # the named rewrites that `program` has been through
     problem: Problem
@@ -29,10 +40,24 @@ class Compilation:
     schedule: Schedule
     gap: float | None = None
     refusal: NoExchange | None = None  # why the schedule lacks the exchange groups that were asked for
+    mesh: Any = None  # the stages see only its grid, so the loop around them fills this in
+
+    @functools.cached_property
+    def in_shardings(self) -> list[NamedSharding]:
+        return self._shardings(self.decisions.inputs)
+
+    @functools.cached_property
+    def out_shardings(self) -> list[NamedSharding]:
+        return self._shardings(self.decisions.outputs)
+
+    @functools.cached_property
+    def in_place(self) -> dict[int, int]:
+        """Result -> the donated argument whose buffer it takes."""
+        return written_in_place(self.schedule, self.problem.boundary)
 
     @functools.cached_property
     def usage(self) -> Usage:
-        return usage(self.schedule, written_in_place(self.schedule, self.problem.boundary))
+        return usage(self.schedule, self.in_place)
 
     @functools.cached_property
     def excess(self) -> float:
@@ -43,7 +68,23 @@ class Compilation:
         ours = bool(self.refusal), self.excess, self.schedule.seconds
         return ours < (bool(other.refusal), other.excess, _WORTHWHILE * other.schedule.seconds)
 
+    def _shardings(self, layouts: Sequence[Layout]) -> list[NamedSharding]:
+        return list(map(functools.cache(lambda layout: NamedSharding(self.mesh, layout.spec)), layouts))
 
+
+@contextlib.contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """A search makes millions of objects that form no cycles, and scanning them would only slow it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_cycle_collection()
 def compile_program(program: Program, problem: Problem, report: Callable[[str], None]) -> Compilation:
     """The best plan for a simplified program; the smallest, if none fits."""
     best = _best_alternative(program, problem, report)
@@ -57,11 +98,28 @@ def compile_program(program: Program, problem: Problem, report: Callable[[str], 
 def _with_stacks_split(program: Program, problem: Problem) -> Problem:
     """Where experts are cheap to replicate, a plan exchanges tokens only if the experts are held split."""
     grid, boundary = problem.machine.grid, problem.boundary
-    by_rows = {
-        i: Layout.whole(v.ndim).with_dim(0, grid.names) for i, v in enumerate(program.inputs) if v.ndim > 2
-    }
-    split = {i: layout for i, layout in by_rows.items() if layout.divides(program.inputs[i].shape, grid)}
+    split = {}
+    for i, dim in _stacks(program, {value: i for i, value in enumerate(program.inputs)}):
+        value = program.inputs[i]
+        layout = Layout.whole(value.ndim).with_dim(value.ndim + dim, grid.names)
+        if layout.divides(value.shape, grid):
+            split[i] = layout
     return replace(problem, boundary=replace(boundary, inputs={**split, **boundary.inputs}))
+
+
+def _stacks(program: Program, arguments: dict[Value, int]) -> Iterator[tuple[int, int]]:
+    """The arguments that reach a batched product, each with its batch dimension, counted from the last."""
+    for op in program.ops:
+        for region in op.regions:
+            entering = zip(reversed(op.inputs), reversed(region.inputs))
+            yield from _stacks(region, {new: arguments[old] for old, new in entering if old in arguments})
+        if op.name == "dot_general":
+            for value, batch in zip(op.inputs, op.params["dimension_numbers"][1]):
+                if batch and value in arguments:
+                    yield arguments[value], batch[0] - value.ndim
+        else:  # such as a cast, or a scaling
+            for old in filter(arguments.__contains__, op.inputs):
+                arguments |= {new: arguments[old] for new in op.outputs if new.shape == old.shape}
 
 
 def _best_alternative(program: Program, problem: Problem, report: Callable[[str], None]) -> Compilation:

@@ -1,19 +1,20 @@
 """Sets plans and compiled programs side by side."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from jax.stages import Compiled, Lowered
 
-from jaxshard.api.fitting import compiled_peak
+from jaxshard import jax_internals
 from jaxshard.backend.hlo import traffic_of
 from jaxshard.errors import ShardingError
 from jaxshard.ir.regions import UNKNOWN_TRIPS
-from jaxshard.plan import Plan, page, text
-from jaxshard.plan.folding import fold_leaves
-from jaxshard.plan.reading import counted
+from jaxshard.plan import Plan
+from jaxshard.plan.views import page, text
+from jaxshard.plan.views.folding import fold_leaves
+from jaxshard.plan.views.reading import counted
 from jaxshard.units import format_bytes, format_seconds
 
 _MOST_LAYOUTS = 12
@@ -34,20 +35,8 @@ class Cost:
         return sum(self.bytes_by_kind.values())
 
 
-class Comparison(Mapping[str, Cost]):
+class Comparison(frozendict[str, Cost]):
     """A `Cost` for each name. It prints as a table."""
-
-    def __init__(self, costs: Mapping[str, Cost]) -> None:
-        self._costs = costs
-
-    def __getitem__(self, name: str) -> Cost:
-        return self._costs[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._costs)
-
-    def __len__(self) -> int:
-        return len(self._costs)
 
     def __repr__(self) -> str:
         rows = text.table([["", *self], *self._figures(), *self._layouts()], "<" + ">" * len(self))
@@ -130,7 +119,7 @@ def _cost(name: str, candidate: Any) -> Cost:
     try:
         compiled = candidate.compile() if isinstance(candidate, Lowered) else candidate
     except RuntimeError as error:
-        if "device_assignment" not in str(error):
+        if not jax_internals.lacks_devices(error):
             raise
         raise ShardingError(
             f"{name!r} was lowered for a mesh with no devices, so it cannot be compiled. Use a Mesh, or "
@@ -140,3 +129,10 @@ def _cost(name: str, candidate: Any) -> Cost:
     return Cost(
         dict(traffic.bytes), traffic.launches.total(), compiled_peak(compiled), None, traffic.open_loops
     )
+
+
+def compiled_peak(compiled: Any) -> int:
+    """Arguments, results and temporaries on one device, with donated buffers counted once."""
+    sizes = compiled.memory_analysis()
+    held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes
+    return held - sizes.alias_size_in_bytes

@@ -16,9 +16,11 @@ from jax.sharding import AbstractMesh, AxisType
 
 from jaxshard.errors import ShardingError
 from jaxshard.plan import trees
+from jaxshard.units import format_bytes
 
 FORMAT = "jaxshard-plan"
 VERSION = 1
+_MOST_BYTES = 128 << 20  # so that a model's weights, given by mistake, are not read whole
 _TREES = ("in_shardings", "out_shardings")
 
 AnyPath = str | os.PathLike[str]
@@ -40,11 +42,14 @@ def save(plan: Any, path: AnyPath) -> None:
 
 def load(plan_type: type, path: AnyPath) -> Any:
     try:
-        content = Path(path).read_bytes()
+        with open(path, "rb") as stream:
+            content = stream.read(_MOST_BYTES + 1)
     except OSError as error:
         raise ShardingError(
             f"{path} cannot be read: {error.strerror}. Give the path of a saved plan."
         ) from error
+    if len(content) > _MOST_BYTES:
+        raise _foreign(path, f"it is larger than {format_bytes(_MOST_BYTES)}, which no plan is")
     try:
         document = json.loads(content, parse_float=_number)
     except (ValueError, RecursionError) as error:

@@ -1,66 +1,17 @@
 """A plan: how one function, at one set of shapes, runs on one mesh."""
 
-from dataclasses import dataclass, field
 from typing import Any
 
-from jaxshard.cost.hardware import Hardware
-from jaxshard.plan import file, page
-from jaxshard.plan.reading import Reading
-from jaxshard.plan.records import (
-    Collective,
-    Donation,
-    Exchange,
-    Fallback,
-    Held,
-    Leaf,
-    Line,
-    Listing,
-    PinCost,
-    TableUpdate,
-)
-from jaxshard.plan.text import as_text, printable
+from jaxshard.plan import file
+from jaxshard.plan.records import PlanRecord
+from jaxshard.plan.views import page
+from jaxshard.plan.views.reading import Reading
+from jaxshard.plan.views.text import as_text, printable
 from jaxshard.units import format_bytes, format_seconds
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Plan:
-    """Figures are predictions for one call on the busiest device."""
-
-    name: str
-    mesh: Any
-    in_shardings: Any  # trees of NamedSharding, shaped like the arguments and the results
-    out_shardings: Any
-    hardware: Hardware
-    memory_limit: int | None
-    seconds: float
-    peak_bytes: int
-    gap: float | None  # how far the search's cost is above its lower bound, as a share of the bound
-    arguments: tuple[Leaf, ...]
-    results: tuple[Leaf, ...]
-    collectives: tuple[Collective, ...]  # in program order
-    fallbacks: tuple[Fallback, ...]
-    donations: tuple[Donation, ...]
-    table_updates: tuple[TableUpdate, ...]
-    lines: tuple[Line, ...]
-    memory: tuple[int, ...]  # bytes held over the call, in at most 200 equal stretches of steps
-    held_at_peak: tuple[Held, ...]  # the largest few
-    pin_costs: tuple[PinCost, ...]
-    exchanges: tuple[Exchange, ...]
-    listings: tuple[Listing, ...]
-    recipe: dict[str, Any] = field(default_factory=dict)  # what `parallelize(plan=...)` replays
-
-    @property
-    def wire_bytes(self) -> int:
-        """Bytes received, on a ring."""
-        return sum(collective.bytes * collective.count for collective in self.collectives)
-
-    @property
-    def launches(self) -> int:
-        return sum(collective.count for collective in self.collectives)
-
-    @property
-    def communication_seconds(self) -> float:
-        return sum(line.communication_seconds for line in self.lines)
+class Plan(PlanRecord):
+    """Prints as a table, shows as a page in a notebook, and saves as JSON."""
 
     def save(self, path: file.AnyPath) -> None:
         """Writes the whole plan as JSON, atomically. `parallelize(plan=path)` runs it with no search."""

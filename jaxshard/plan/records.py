@@ -1,6 +1,9 @@
 """The rows of a plan: plain data, which a saved plan holds in full."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxshard.cost.hardware import Hardware
 
 
 @dataclass(frozen=True)
@@ -116,3 +119,44 @@ class Exchange:
     @property
     def seconds(self) -> float:
         return max((span.start + span.seconds for span in self.spans), default=0.0)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PlanRecord:
+    """All that a plan says. Figures are predictions for one call on the busiest device."""
+
+    name: str
+    mesh: Any
+    in_shardings: Any  # trees of NamedSharding, shaped like the arguments and the results
+    out_shardings: Any
+    hardware: Hardware
+    memory_limit: int | None
+    seconds: float
+    peak_bytes: int
+    gap: float | None  # how far the search's cost is above its lower bound, as a share of the bound
+    arguments: tuple[Leaf, ...]
+    results: tuple[Leaf, ...]
+    collectives: tuple[Collective, ...]  # in program order
+    fallbacks: tuple[Fallback, ...]
+    donations: tuple[Donation, ...]
+    table_updates: tuple[TableUpdate, ...]
+    lines: tuple[Line, ...]
+    memory: tuple[int, ...]  # bytes held over the call, in at most 200 equal stretches of steps
+    held_at_peak: tuple[Held, ...]  # the largest few
+    pin_costs: tuple[PinCost, ...]
+    exchanges: tuple[Exchange, ...]
+    listings: tuple[Listing, ...]
+    recipe: dict[str, Any] = field(default_factory=dict)  # what `parallelize(plan=...)` replays
+
+    @property
+    def wire_bytes(self) -> int:
+        """Bytes received, on a ring."""
+        return sum(collective.bytes * collective.count for collective in self.collectives)
+
+    @property
+    def launches(self) -> int:
+        return sum(collective.count for collective in self.collectives)
+
+    @property
+    def communication_seconds(self) -> float:
+        return sum(line.communication_seconds for line in self.lines)

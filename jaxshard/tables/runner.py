@@ -18,8 +18,8 @@ from jax.sharding import Mesh
 
 from jaxshard.api.arguments import Tree, structs_of
 from jaxshard.api.checking import to_host
-from jaxshard.api.options import Options
 from jaxshard.api.parallelized import Parallelized
+from jaxshard.driver.options import Options
 from jaxshard.errors import ShardingError
 from jaxshard.plan import Plan
 from jaxshard.tables.compile.analysis import table_paths

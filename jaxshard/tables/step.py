@@ -7,11 +7,11 @@ import jax
 import numpy as np
 
 from jaxshard.api import meshes, placing
-from jaxshard.api.arguments import Structure, structs_of
+from jaxshard.api.arguments import Structure, arrivals_of, structs_of
 from jaxshard.api.parallelized import Parallelized
-from jaxshard.api.planner import arrivals_of, settings
 from jaxshard.api.tracing import trace_call
 from jaxshard.errors import ShardingError
+from jaxshard.jax_internals import trace_context
 from jaxshard.plan import Plan
 from jaxshard.tables.compile.analysis import analyse, table_paths
 from jaxshard.tables.runner import Runner
@@ -86,7 +86,7 @@ class WithTables(Parallelized):
             )
         structs = structs_of(arrays, structure)
         wide = tuple(i for i, (x, struct) in enumerate(zip(arrays, structs)) if _is_wide(x, struct))
-        key = *settings(), structure, structs, wide, meshes.context_mesh()
+        key = trace_context(), structure, structs, wide, meshes.context_mesh()
         if key not in self._runners:
             self._runners[key] = self._new_runner(arrays, structure, handles, wide)
         return self._runners[key]
@@ -99,11 +99,8 @@ class WithTables(Parallelized):
             siblings.check_shape(structs[i], handle.cache_height, paths[i])
             structs[i] = jax.ShapeDtypeStruct((handle.height, *structs[i].shape[1:]), structs[i].dtype)
         arrivals = arrivals_of([x for i, x in enumerate(arrays) if i not in handles])
-        demanded = meshes.demanded_mesh(
-            options.mesh, options.pins, arrivals, options.plan and options.plan.mesh
-        )
-        mesh = demanded or meshes.mesh_of_arguments(arrivals)
-        traced = trace_call(self._fn, structure, structs, mesh, is_demanded=demanded is not None)
+        mesh, is_demanded = meshes.asked_for(options, arrivals)
+        traced = trace_call(self._fn, structure, structs, mesh, is_demanded)
         if traced.axis is not None:
             mesh = meshes.over_all_devices((jax.device_count(),), [traced.axis])
         mesh = mesh or meshes.with_auto_axes(handles[min(handles)].cache.sharding.mesh)

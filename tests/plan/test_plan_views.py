@@ -15,11 +15,11 @@ from jax.sharding import PartitionSpec as P
 from support import FREE_LINKS, mesh_of
 
 import jaxshard
-from jaxshard.plan import figures
-from jaxshard.plan.folding import argument_of, path_of
 from jaxshard.plan.places import shortener
-from jaxshard.plan.reading import Reading
 from jaxshard.plan.records import Leaf
+from jaxshard.plan.views import figures
+from jaxshard.plan.views.folding import argument_of, path_of
+from jaxshard.plan.views.reading import Reading
 
 SLOW_LINKS = jaxshard.Hardware(1e12, 1e11, 1e9, 0.0, overlaps=False)
 

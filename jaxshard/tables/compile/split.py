@@ -13,8 +13,8 @@ from jax.extend import source_info_util
 
 from jaxshard.api import pins
 from jaxshard.api.arguments import Binder, Structure, Tree
-from jaxshard.api.options import Options
 from jaxshard.api.parallelized import Parallelized
+from jaxshard.driver.options import Options
 from jaxshard.ir.program import Op, Program
 from jaxshard.ir.source import Source
 from jaxshard.tables.runtime.cache import row_sharding

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
-from jaxshard.api.pins import each_pin
 from jaxshard.cost import hardware as chips
 from jaxshard.cost.hardware import Hardware
+from jaxshard.driver.pins import each_pin
 from jaxshard.errors import ShardingError
 from jaxshard.ir.layout import Grid
 from jaxshard.plan import Plan
@@ -44,9 +44,8 @@ class Options:
             raise ShardingError(f"plan is {self.plan!r}. Give a Plan, or the path of a saved one.")
         if isinstance(self.in_shardings, list):
             self.in_shardings = tuple(self.in_shardings)
-        self.pins = each_pin("in_shardings", self.in_shardings) + each_pin(
-            "out_shardings", self.out_shardings
-        )
+        self.pins = each_pin("in_shardings", self.in_shardings)
+        self.pins += each_pin("out_shardings", self.out_shardings)
 
     @property
     def has_links_by_axis(self) -> bool:

@@ -1,21 +1,23 @@
-"""Reads a plan's rows off the schedule, so that they cannot disagree with the program."""
+"""Writes the `Plan` that users read. Its rows are read off the schedule, so they agree with what runs."""
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxshard.cost.hardware import Machine
+from jaxshard.driver.describe.exchanges import exchanges
+from jaxshard.driver.describe.pin_costs import pin_costs
 from jaxshard.driver.pipeline import Compilation
+from jaxshard.driver.replay import recipe_of
+from jaxshard.driver.task import Task
 from jaxshard.ir.program import Value
-from jaxshard.plan.exchanges import exchanges
-from jaxshard.plan.folding import path_of, without_numbers
-from jaxshard.plan.pin_costs import pin_costs
+from jaxshard.plan import Plan
 from jaxshard.plan.places import listings, portable
-from jaxshard.plan.records import Collective, Donation, Fallback, Held, Leaf, Line
-from jaxshard.schedule.donation import written_in_place
+from jaxshard.plan.records import Collective, Donation, Fallback, Held, Leaf, Line, TableUpdate
+from jaxshard.plan.views.folding import path_of, without_numbers
 from jaxshard.schedule.steps import Buffer, Step
 
 _MEMORY_SAMPLES = 200
@@ -23,50 +25,59 @@ _LARGEST_VALUES = 8
 
 
 def describe(
-    compilation: Compilation,
-    argument_paths: Sequence[str],
-    result_paths: Sequence[str],
-    notes: Mapping[int, str],
-) -> dict[str, Any]:
-    """The fields of a `Plan` that follow from the schedule. `notes` says why arguments' layouts are fixed."""
+    task: Task, compilation: Compilation, arrived: Iterable[int], in_shardings: Any, out_shardings: Any
+) -> Plan:
+    """`arrived` numbers the arguments that are taken as they arrive."""
     schedule, boundary = compilation.schedule, compilation.problem.boundary
-    in_place = written_in_place(schedule, boundary)
+    argument_paths, result_paths, in_place = task.paths, task.result_paths, compilation.in_place
+    notes = {i: "pinned" for i, pin in enumerate(task.in_pins) if pin is not None}
+    notes |= dict.fromkeys(arrived, "as it arrived")
     result_notes = {i: f"replaces {argument_paths[before]}" for i, before in boundary.successors.items()}
+    path_of_input = dict(zip(task.program.inputs, argument_paths))
     by_step = compilation.usage.by_step
     steps = list(schedule.walk())
     places = {source: str(source) for source in {step.source for step, _ in steps}}
     names = {place: portable(place) for place in set(places.values())}
     place_of = lambda step: names[places[step.source]]
-    return {
-        "seconds": schedule.seconds,
-        "peak_bytes": compilation.usage.peak,
-        "gap": compilation.gap,
-        "arguments": _leaves(
+    return Plan(
+        name=task.name,
+        mesh=compilation.mesh,
+        in_shardings=in_shardings,
+        out_shardings=out_shardings,
+        hardware=task.options.hardware_for(compilation.mesh),
+        memory_limit=task.options.limit_for(compilation.mesh),
+        seconds=schedule.seconds,
+        peak_bytes=compilation.usage.peak,
+        gap=compilation.gap,
+        arguments=_leaves(
             schedule.inputs, argument_paths, {**dict.fromkeys(in_place.values(), "in place"), **notes}
         ),
-        "results": _leaves(
+        results=_leaves(
             schedule.outputs, result_paths, {**result_notes, **dict.fromkeys(boundary.outputs, "pinned")}
         ),
-        "collectives": tuple(
+        collectives=tuple(
             Collective(*transfer, trips, place_of(step), step.reason)
             for step, trips in steps
             for transfer in step.transfers
         ),
-        "fallbacks": fallbacks(compilation),
-        "donations": _donations(compilation, argument_paths, result_paths),
-        "lines": _lines(steps, compilation.problem.machine, place_of),
-        "memory": tuple(
-            int(part.max()) for part in np.array_split(by_step, min(_MEMORY_SAMPLES, len(by_step)))
+        fallbacks=fallbacks(compilation),
+        donations=_donations(compilation, argument_paths, result_paths),
+        table_updates=tuple(
+            TableUpdate(path_of_input[update.table], update.by_rows, portable(update.obstacle))
+            for update in task.row_updates
         ),
-        "held_at_peak": held_at_peak(compilation, argument_paths),
-        "pin_costs": pin_costs(
+        lines=_lines(steps, compilation.problem.machine, place_of),
+        memory=tuple(int(part.max()) for part in np.array_split(by_step, min(_MEMORY_SAMPLES, len(by_step)))),
+        held_at_peak=held_at_peak(compilation, argument_paths),
+        pin_costs=pin_costs(
             steps,
             {schedule.inputs[i]: argument_paths[i] for i in notes},
             {schedule.outputs[i]: result_paths[i] for i in boundary.outputs},
         ),
-        "exchanges": exchanges(steps, compilation.problem.machine.overlaps, place_of),
-        "listings": listings(names),
-    }
+        exchanges=exchanges(steps, compilation.problem.machine.overlaps, place_of),
+        listings=listings(names),
+        recipe=recipe_of(compilation),
+    )
 
 
 def fallbacks(compilation: Compilation) -> tuple[Fallback, ...]:

@@ -7,8 +7,8 @@ import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxshard.plan.folding import Leaves, weights
-from jaxshard.plan.reading import Reading, percent
+from jaxshard.plan.views.folding import Leaves, weights
+from jaxshard.plan.views.reading import Reading, percent
 from jaxshard.units import format_bytes, format_seconds
 
 WIDTH = 100

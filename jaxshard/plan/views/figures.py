@@ -4,8 +4,8 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 
-from jaxshard.plan.markup import Markup, tag
 from jaxshard.plan.records import Exchange, Leaf
+from jaxshard.plan.views.markup import Markup, tag
 from jaxshard.units import format_bytes, format_seconds
 
 _WIDTH, _MARGIN = 860, 76

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from importlib import resources
 from typing import Any
 
-from jaxshard.plan import figures
-from jaxshard.plan.folding import Leaves, weights
-from jaxshard.plan.markup import Markup, joined, tag
-from jaxshard.plan.reading import Reading, counted, percent
 from jaxshard.plan.records import Line, Listing
+from jaxshard.plan.views import figures
+from jaxshard.plan.views.folding import Leaves, weights
+from jaxshard.plan.views.markup import Markup, joined, tag
+from jaxshard.plan.views.reading import Reading, counted, percent
 from jaxshard.units import format_bytes, format_seconds
 
 _FIRST_ROWS = 12  # of a long table, before the reader asks for all
@@ -50,7 +50,7 @@ def side_by_side(names: Sequence[str], rows: Sequence[Sequence[str]], notes: Seq
 
 
 def _styled(*parts: Any) -> str:
-    style = resources.files("jaxshard.plan").joinpath("page.css").read_text("utf-8")
+    style = resources.files().joinpath("page.css").read_text("utf-8")
     # The last two classes stop a notebook from typesetting the user's dollar signs.
     root = "div.jaxshard-plan.tex2jax_ignore.mathjax_ignore"
     return str(tag(root, tag("style", Markup(" ".join(style.split()))), parts))

@@ -15,8 +15,8 @@ from support import FREE_LINKS, assert_same, mesh_of, normal
 
 import jaxshard
 from jaxshard import Hardware, ShardingError
-from jaxshard.api import fitting, progress, searching
-from jaxshard.api.fitting import compiled_peak
+from jaxshard.driver import fitting, progress, searching
+from jaxshard.plan.comparison import compiled_peak
 
 parallelize = functools.partial(jaxshard.parallelize, hardware=FREE_LINKS)
 SLOW_LINKS = Hardware(flops=1e9, memory_bandwidth=1e11, link_bandwidth=1e8, link_latency=1e-6)
@@ -53,8 +53,8 @@ def test_a_pod_is_planned_and_lowered_with_no_devices(chip, platform, compiles):
 
 def test_the_refusal_gives_the_least_memory_that_would_do():
     limited = lambda limit: parallelize(sgd, mesh=mesh_of(8), hardware=SLOW_LINKS, memory_limit=limit)
-    with pytest.raises(ShardingError, match=r"(?s)limit of 1.0 KiB.*test_scale.py:\d+.*Raise") as refusal:
-        limited("1KiB").plan(PARAMS, X)
+    with pytest.raises(ShardingError, match=r"(?s)limit of 17.0 KiB.*test_scale.py:\d+.*Raise") as refusal:
+        limited("17KiB").plan(PARAMS, X)
     least = int(re.search(r"\((\d+) bytes\)", str(refusal.value))[1])
     assert limited(least).plan(PARAMS, X).peak_bytes <= least < limited(None).plan(PARAMS, X).peak_bytes
 

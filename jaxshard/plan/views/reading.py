@@ -4,18 +4,15 @@ import dataclasses
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxshard.cost.hardware import Machine
 from jaxshard.ir.layout import Grid
-from jaxshard.plan.folding import FEW, Leaves, argument_of, fold_collectives, fold_leaves
 from jaxshard.plan.places import shortener
-from jaxshard.plan.records import Collective
+from jaxshard.plan.records import Collective, PlanRecord
+from jaxshard.plan.views.folding import FEW, Leaves, argument_of, fold_collectives, fold_leaves
 from jaxshard.rules.unsplit import WHY_NO_RULE
 from jaxshard.units import format_bytes, format_seconds
-
-if TYPE_CHECKING:
-    from jaxshard.plan.plan import Plan
 
 _WORTH_A_MENTION = 0.05  # of the time, or of the memory
 
@@ -35,7 +32,7 @@ def mesh_words(mesh: Any) -> str:
 
 
 class Reading:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: PlanRecord) -> None:
         self.plan = plan
         self.machine = Machine.of(plan.hardware, Grid.of(plan.mesh))
         self.short = shortener(f"{listing.file}:1" for listing in plan.listings)

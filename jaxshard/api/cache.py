@@ -1,0 +1,84 @@
+"""What a parallelized function remembers between calls.
+
+It is traced again whenever `jax.jit` would be: for other shapes, static values or settings of JAX, and after
+`jax.clear_caches`. Each trace is planned once for each mesh and set of arriving layouts.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.backend import register_backend_cache
+from jax.sharding import Mesh
+
+from jaxshard.api import meshes, nesting
+from jaxshard.api.arguments import Structure, arrivals_of, structs_of
+from jaxshard.api.executable import Executable
+from jaxshard.api.tracing import Traced, name_of_function, trace_call
+from jaxshard.driver.meshes import over_all_devices, same_places, with_auto_axes
+from jaxshard.driver.options import Options
+from jaxshard.driver.progress import progress
+from jaxshard.driver.searching import compile_task
+from jaxshard.driver.task import Task
+from jaxshard.jax_internals import trace_context
+
+
+class Cache:
+    def __init__(self, fn: Callable[..., Any], options: Options) -> None:
+        self.fn, self.options = fn, options
+        self.cache_clear()
+        register_backend_cache(self, "jaxshard.parallelize")
+
+    def cache_clear(self) -> None:
+        self.latest: tuple[Any, Callable[[list[Any]], Any]] | None = None
+        self.calls: dict[Hashable, Callable[[list[Any]], Any]] = {}
+        self.nested = functools.cache(nesting.nested)
+        self._traces: dict[Hashable, tuple[Traced, Task]] = {}
+        self._executables: dict[Hashable, list[Executable]] = {}
+
+    def executable(self, arrays: Sequence[Any], structure: Structure) -> Executable | Traced:
+        """A function that closes over values of an enclosing transformation has a trace, but no plan."""
+        structs, arrivals = structs_of(arrays, structure), arrivals_of(arrays)
+        with jax.sharding.use_abstract_mesh(meshes.NO_MESH):  # the function sees the plan's mesh instead
+            key = trace_context(), structure, structs
+        known = self._executables.setdefault(key, [])
+        # State stays on the mesh of the step that gave it, even if it came back whole.
+        home = next((with_auto_axes(each.mesh) for each in known if each.holds_state(arrivals)), None)
+        mesh, is_demanded = meshes.asked_for(self.options, arrivals, home)
+        mesh = mesh or meshes.mesh_of_tracers(arrays)
+        with progress(name_of_function(self.fn)) as report:
+            if (key, _axes(mesh)) not in self._traces:
+                traced = trace_call(self.fn, structure, structs, mesh, is_demanded)
+                if traced.outer_tracers:
+                    return traced
+                self._traces[key, _axes(mesh)] = traced, traced.task(self.options)
+            traced, task = self._traces[key, _axes(mesh)]
+            if not is_demanded:
+                mesh = _mesh_of_inner_pins(traced, task, mesh) or (mesh and with_auto_axes(mesh))
+            is_on_mesh = lambda each: same_places(each.mesh, mesh) if mesh else each.task is task
+            suited = [each for each in known if is_on_mesh(each) and each.suits(arrivals)]
+            if exact := [each for each in suited if mesh in (None, each.mesh)]:
+                return exact[0]
+            if suited:  # on the same mesh with other axis types, or without its devices
+                found = suited[0].on(mesh)
+            else:
+                compilation = compile_task(task, mesh, arrivals, report)
+                arrived = {} if self.options.plan else task.arriving(compilation.mesh, arrivals)
+                found = Executable(traced, task, compilation, frozenset(arrived))
+        known.append(found)
+        self._traces.setdefault((key, _axes(found.mesh)), (traced, task))  # results bring this mesh back
+        return found
+
+
+def _axes(mesh: Any) -> Hashable:
+    return mesh and tuple(mesh.shape.items())
+
+
+def _mesh_of_inner_pins(traced: Traced, task: Task, of_arguments: Any) -> Any:
+    for pin in task.inner_pins:
+        if isinstance(getattr(pin, "mesh", None), Mesh):
+            return with_auto_axes(pin.mesh)
+    if traced.axis is None or (of_arguments and of_arguments.axis_names == (traced.axis,)):
+        return None
+    return over_all_devices((jax.device_count(),), [traced.axis])

@@ -1,0 +1,56 @@
+"""All that jaxshard knows of JAX beyond its public interface: private names, and the text of its errors.
+
+Look here first when a new release of JAX breaks something.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax._src import config
+
+# The value of every setting that `jax.jit` has in its cache key, user contexts included.
+trace_context: Callable[[], tuple[Any, ...]] = config.trace_context
+
+
+def lacks_mesh(error: Exception) -> bool:
+    """Whether a bare PartitionSpec was used with no mesh."""
+    return "non-empty mesh" in str(error)
+
+
+def unknown_axis(error: Exception) -> str | None:
+    """The axis that a PartitionSpec named, and that the mesh lacks."""
+    found = re.search(r"Resource axis: (\S+) of .* is not found in mesh", str(error))
+    return found[1] if found else None
+
+
+def is_from_shard_map(error: Exception) -> bool:
+    return "passed to shard_map" in str(error)
+
+
+def lacks_devices(error: Exception) -> bool:
+    """Whether a program for an abstract mesh was compiled."""
+    return "device_assignment" in str(error)
+
+
+def in_users_terms(error: Exception, name: str, paths: Sequence[str]) -> str:
+    """Where a traced value is used as a Python one, JAX blames the `flat(*arrays)` that it traced."""
+    message = re.sub(r"function flat at \S+", lambda _: f"function {name}", str(error))
+    message, count = re.subn(r"\barrays\[(\d+)\]", lambda found: paths[int(found[1])], message)
+    return message + "\nTo use an argument as a Python value, name it in static_argnames." * bool(count)
+
+
+def assemble_results(lowered: jax.stages.Lowered, assemble: Callable[[Sequence[Any]], Any]) -> None:
+    """Makes a program that gives a list give `assemble` of it, with no change to what XLA compiles."""
+    lowered.out_tree = jax.tree.structure(_Results(jax.tree.leaves(lowered.out_info), assemble))
+
+
+class _Results:
+    def __init__(self, leaves: Sequence[Any], assemble: Callable[[Sequence[Any]], Any]) -> None:
+        self.leaves, self.assemble = leaves, assemble
+
+
+jax.tree_util.register_pytree_node(
+    _Results, lambda node: (node.leaves, node.assemble), lambda assemble, leaves: assemble(leaves)
+)
