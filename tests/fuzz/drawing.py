@@ -47,7 +47,7 @@ def draw(seed):
         cast,
         rng.choice(MESHES),
         *_hardware(rng, size),
-        is_optimized=rng.random() < 0.05,
+        is_optimized=rng.random() < 0.03,
     )
 
 
