@@ -1,4 +1,7 @@
-"""A record is the bytes of a row followed by those of its optimizer state. It always moves whole."""
+"""How a row is stored and moved: as one *record* of bytes, with its optimizer state after it.
+
+Each array that has a share in the record is a *field*. A row that was never stored is made from its id.
+"""
 
 import functools
 import math
@@ -57,7 +60,7 @@ def pack(arrays: Sequence[np.ndarray]) -> np.ndarray:
     return np.concatenate([x.view(np.uint8) for x in flat], axis=1)
 
 
-def values_of(field: int | Field, arrays: Sequence[np.ndarray]) -> np.ndarray:
+def contents_of(field: int | Field, arrays: Sequence[np.ndarray]) -> np.ndarray:
     """One of a record's unpacked arrays, by its number; or what a field that it lacks starts from."""
     if not isinstance(field, Field):
         return arrays[field]
@@ -75,7 +78,7 @@ def complete(
         end += field.nbytes
         if (lacks := lengths < end).any():
             is_row = field.start == INIT
-            view[lacks] = first_rows(ids[lacks]) if is_row else values_of(field, [views[0][lacks]])
+            view[lacks] = first_rows(ids[lacks]) if is_row else contents_of(field, [views[0][lacks]])
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from jaxshard.tables.compile.rewrite import BatchIds, Shortening
 from jaxshard.tables.compile.split import Roles, split_step
 from jaxshard.tables.compile.working import Arrangement, WorkingSet
 from jaxshard.tables.index import ABSENT
-from jaxshard.tables.records import Field, unpack, values_of
+from jaxshard.tables.records import Field, contents_of, unpack
 from jaxshard.tables.runtime.cache import row_sharding
 from jaxshard.tables.runtime.exclusion import Signals, exclusive
 from jaxshard.tables.runtime.handle import Handle
@@ -91,7 +91,9 @@ class Runner:
                 is_missing = slots[handle] == ABSENT
                 rows = unpack(handle.read_store(ids[is_missing]), handle.backing.fields)
                 places, size = arranged[handle].places[is_missing], self._sets[handle].size
-                missing |= {i: _placed(values_of(fields[i], rows), places, size) for i in self._used(handle)}
+                missing |= {
+                    i: _placed(contents_of(fields[i], rows), places, size) for i in self._used(handle)
+                }
         arguments = self._arguments(arrays, self._caches(arrays, fields), arranged, missing, lookups)
         waited = time.perf_counter() - start
         if (step := self._current_step()) not in self._planned:
@@ -163,7 +165,7 @@ class Runner:
             missing: dict[int, np.ndarray] = {}
             for handle, ids in lookups.ids.items():
                 record, working = handle.read(ids), self._sets[handle]
-                rows = {i: values_of(fields[i], record) for i in self._used(handle)}
+                rows = {i: contents_of(fields[i], record) for i in self._used(handle)}
                 if handle in self.roles.trained:
                     handle.check_room(ids, self._paths[min(rows)])
                     at = np.arange(handle.cache_height).reshape(working.groups, -1).T.ravel()[: len(ids)]

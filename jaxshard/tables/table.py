@@ -161,7 +161,7 @@ class Table:
         distinct, inverse = np.unique(flat, return_inverse=True)
         with exclusive(handle.lock):
             (field,) = handle.fields_of({"This table": self._array}, even_if_donated=True)
-            rows = records.values_of(field, handle.read(distinct))
+            rows = records.contents_of(field, handle.read(distinct))
         return rows[inverse.reshape(ids.shape)]
 
     def flush(self) -> None:

@@ -101,11 +101,88 @@ def test_a_checkpoint_that_is_damaged_or_does_not_fit_changes_nothing(tmp_path):
     np.testing.assert_array_equal(like[0]["items"].read(ALL), ARRAY)
 
 
-def test_a_checkpoint_of_format_1_still_opens():
-    like = {"items": Table(2, cache_rows=8), "w": np.zeros(2, np.float32)}
-    state = jaxshard.restore(Path(__file__).parent / "format-1", like=like)
-    np.testing.assert_array_equal(state["items"].read([-1, 2**40]), [[1, 2], [3, 4]])
-    np.testing.assert_array_equal(state["w"], [5, 6])
+@pytest.mark.parametrize(
+    ("saved", "like"),
+    [
+        ("run-\u00e9\ud800", "other"),
+        (np.array([1.5, -2], ">f8"), np.zeros(2, ">f8")),
+        (np.array([1, 2], ">i4"), np.zeros(2, ">i4")),
+        (np.float16(-0.0), np.float16(1)),
+        (np.array(["2020-01-01"], "M8[D]"), np.zeros(1, "M8[D]")),
+        (True, False),
+        (1 + 2j, 0j),
+        (-(2**63), 0),
+    ],
+    ids=ascii,
+)
+def test_a_leaf_comes_back_exactly(saved, like, tmp_path):
+    jaxshard.save(tmp_path, [saved])
+    (got,) = jaxshard.restore(tmp_path, [like])
+    assert type(got) is type(saved) and repr(got) == repr(saved)
+
+
+@pytest.mark.parametrize(("saved", "like"), [(2**40 + 5, jnp.int32), (np.array(0.1), jnp.float32)])
+def test_a_wide_number_is_not_cut_to_fit_like(saved, like, tmp_path):
+    jaxshard.save(tmp_path, saved)
+    assert jaxshard.restore(tmp_path, like(0)).item() == saved
+
+
+def test_a_weak_type_stays_weak(tmp_path):
+    jaxshard.save(tmp_path, jnp.asarray(0.5))
+    assert (jaxshard.restore(tmp_path, jnp.asarray(0.0)) * jnp.ones(1, jnp.bfloat16)).dtype == jnp.bfloat16
+
+
+@pytest.mark.parametrize(
+    "leaf",
+    [
+        2**63,
+        2**100,
+        b"bytes",
+        Path("a"),
+        np.array(["a", "bc"]),
+        np.array([None]),
+        np.zeros(2, "i4,f4"),
+        np.ma.array([1, 2], mask=[0, 1]),
+        jax.ShapeDtypeStruct((2,), jnp.float32),
+    ],
+    ids=lambda leaf: type(leaf).__name__,
+)
+def test_a_leaf_that_would_not_come_back_is_refused(leaf, tmp_path):
+    with pytest.raises(ShardingError, match=r"state\['leaf'\] is a .* would not come back"):
+        jaxshard.save(tmp_path / "saved", {"leaf": leaf})
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_function_must_be_the_same_in_like(tmp_path):
+    jaxshard.save(tmp_path, {"activation": jax.nn.relu})
+    assert jaxshard.restore(tmp_path, {"activation": jax.nn.relu})["activation"] is jax.nn.relu
+    with pytest.raises(ShardingError, match="was the function relu"):
+        jaxshard.restore(tmp_path, {"activation": jnp.tanh})
+
+
+@pytest.mark.parametrize("damage", [b"", b"{", b"[]", b"\xff\xfe\x00", b'{"format": 1, "version": 1}'])
+def test_save_replaces_a_damaged_checkpoint(damage, tmp_path):
+    jaxshard.save(tmp_path, np.zeros(3))
+    (tmp_path / "jaxshard-checkpoint.json").write_bytes(damage)
+    jaxshard.save(tmp_path, np.ones(3))
+    assert jaxshard.restore(tmp_path, np.zeros(3)).all() and len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_manifest_that_an_editor_saved_opens(encoding, tmp_path):
+    jaxshard.save(tmp_path, np.ones(3))
+    manifest = tmp_path / "jaxshard-checkpoint.json"
+    manifest.write_text(manifest.read_text(), encoding, newline="\r\n")
+    assert jaxshard.restore(tmp_path, np.zeros(3)).all()
+
+
+@pytest.mark.parametrize("url", ["gs://bucket/run", Path("s3://bucket/run"), Path("valkey://127.0.0.1:1")])
+def test_a_url_never_becomes_a_folder(url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for use in (jaxshard.save, jaxshard.restore, lambda url, _: Table(DIM, store=url)):
+        with pytest.raises(ShardingError, match="URL"):
+            use(url, np.ones(3))
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("name", ["StandardCheckpointer", "PyTreeCheckpointer"])

@@ -34,7 +34,8 @@ def trainer(compiled_programs):
 
     def start(**settings):
         command = [sys.executable, HERE / "trainer.py", json.dumps(settings, default=str)]
-        environment = {**os.environ, "PYTHONPATH": str(HERE.parent), "JAX_PLATFORMS": "cpu"}
+        paths = os.pathsep.join(map(str, HERE.parents[:2]))
+        environment = {**os.environ, "PYTHONPATH": paths, "JAX_PLATFORMS": "cpu"}
         environment |= {name.upper(): str(value) for name, value in compiled_programs.items()}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         processes.append(subprocess.Popen(command, env=environment, **pipes))

@@ -127,6 +127,7 @@ def test_a_copy_from_before_an_update_is_refused():
         {"rows": 2**40},
         {"cache_rows": "lots"},
         {"cache_rows": 1.5},
+        {"cache_rows": 2**30, "dim": 2**16},
         {"store": []},
         {"init": 0.1},
         {"dtype": int},
@@ -141,3 +142,32 @@ def test_bad_options(options):
 
 def test_a_cache_given_as_a_size():
     assert jax.tree.leaves(Table(DIM, cache_rows="1KiB"))[0].nbytes == 1024
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_function_that_changes_only_rows_outside_the_cache_is_refused(value, tmp_path):
+    array = ARRAY.copy()
+    array[-1] = value
+    table = Table.from_array(array, 24)
+    cleaned = jax.tree.map(jnp.nan_to_num, table)
+    for use in (
+        lambda: cleaned.read([-1]),
+        lambda: jaxshard.parallelize(lambda t, ids: t[ids])(cleaned, ALL),
+        lambda: jaxshard.parallelize(lambda t, ids: t.at[ids].add(1.0), donate_argnums=0)(cleaned, IDS),
+        lambda: jaxshard.save(tmp_path, cleaned),
+    ):
+        with pytest.raises(ShardingError, match="outside a step"):
+            use()
+    np.testing.assert_array_equal(table.read(ALL), array)
+
+
+@pytest.mark.parametrize("change", [lambda x: x.clip(-1000, 1000), lambda x: jnp.where(abs(x) < 1e-4, 0, x)])
+def test_a_function_of_only_huge_or_tiny_values_is_refused(change):
+    with pytest.raises(ShardingError, match="computed from the cache"):
+        jax.tree.map(change, Table.from_array(ARRAY, 24)).read(IDS)
+
+
+def test_a_cast_made_outside_a_step_is_not_trained():
+    half = jax.tree.map(lambda x: x.astype(jnp.bfloat16), Table.from_array(ARRAY, 24))
+    with pytest.raises(ShardingError, match="Cast the rows inside the step"):
+        parallel()(state_of(half), batches()[0])

@@ -1,4 +1,8 @@
-"""`save` and `restore`. Rows are written by id, so they fit any cache, store and number of workers."""
+"""`save` and `restore`.
+
+A checkpoint lists a table's rows by id, so it fits any cache, store and number of workers. New data is
+written beside the old, and one rename of the manifest then switches from one to the other.
+"""
 
 import contextlib
 import json
@@ -37,30 +41,24 @@ def save(path: str | os.PathLike[str], state: Any) -> None:
 
     With several workers, all call it, and all must see the folder.
     """
-    target, (arrays, tree) = files.local_folder(path), Tree.of(state)
+    target = files.local_folder(path)
+    arrays, tree = Tree.of(state)
     tables = _grouped(handles_in(tree))
     with exclusive(*(handle.lock for handle in tables)) as signals:
-        paths, own = _paths(tree), {i for leaves in tables.values() for i in leaves}
-        for i in (i for i in range(len(arrays)) if i not in own):
-            check_array(arrays[i], paths[i])
-        others = {at: describe_other(leaf, at) for at, leaf in _others(tree).items()}
-        # Tables that a step has consumed still give their rows, which would not go with any other array.
-        is_alone = len(own) == len(arrays)
-        fields = {h: h.fields_of({paths[i]: arrays[i] for i in tables[h]}, is_alone) for h in tables}
-        for handle in tables:
-            handle.flush_together()
-        _write(target, arrays, paths, tables, fields, others, signals)
+        _write(target, arrays, tree, tables, signals)
 
 
 def _write(
-    target: Path,
-    arrays: Sequence[Any],
-    paths: Sequence[str],
-    tables: Mapping[Handle, list[int]],
-    fields: Mapping[Handle, list[int | Field]],
-    others: Mapping[str, Any],
-    signals: Signals,
+    target: Path, arrays: list[Any], tree: Tree, tables: Mapping[Handle, list[int]], signals: Signals
 ) -> None:
+    paths, dense = _paths(tree), sorted(set(range(len(arrays))).difference(*tables.values()))
+    for i in dense:
+        check_array(arrays[i], paths[i])
+    others = {at: describe_other(leaf, at) for at, leaf in _others(tree).items()}
+    # A Table that a step has consumed gives its current rows, which would not go with any other array.
+    fields = {h: h.fields_of({paths[i]: arrays[i] for i in own}, not dense) for h, own in tables.items()}
+    for handle in tables:
+        handle.flush_together()
     # Until it is complete, a first checkpoint has another name: a folder that exists can be restored.
     root, name = _from_all_workers(
         [str(target) if target.exists() else f"{target}.partial", f"data-{uuid.uuid4().hex}"]
@@ -81,7 +79,7 @@ def _write(
                 leaves[i] = {"table": number, "field": len(kept) if is_new else kept.index(field)}
                 kept += [field] * is_new
             described.append(_write_table(folder, f"table{number}", handle, kept, signals))
-        for i in (i for i in range(len(arrays)) if i not in leaves):
+        for i in dense:
             signals.deliver()
             array = to_host(arrays[i])
             with _writing(target):
@@ -172,7 +170,7 @@ def _write_table(
         for ids in map(np.unique, backing.store.scan()):
             signals.deliver()
             arrays = records.unpack(backing.fetch(ids, np.True_), backing.fields)
-            packed = records.pack([records.values_of(field, arrays) for field in kept])
+            packed = records.pack([records.contents_of(field, arrays) for field in kept])
             chunk = np.empty(len(ids), [("id", "<i8"), ("record", "u1", packed.shape[1:])])
             chunk["id"], chunk["record"] = ids, packed
             chunks.append(files.write_array(folder, f"{name}-{jax.process_index()}-{len(chunks)}", chunk))
@@ -208,9 +206,8 @@ def _matched(
         if i in handles:
             table = manifest["tables"][leaf["table"]]
             handles[i].backing.check(table, f"{root}, at {paths[i]},")
-            if tables.setdefault(handles[i], table) is not table or len({*map(id, tables.values())}) < len(
-                tables
-            ):
+            is_split = tables.setdefault(handles[i], table) is not table
+            if is_split or sum(other is table for other in tables.values()) > 1:
                 raise ShardingError(
                     f"{paths[i]} belongs to different Tables in {root} and in `like`. {way_out}"
                 )

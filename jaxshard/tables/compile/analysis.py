@@ -1,4 +1,4 @@
-"""Traces a step that takes tables, and works out their roles in it."""
+"""Works out which tables a traced step reads, which it updates, and which results replace them."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace

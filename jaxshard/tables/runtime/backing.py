@@ -1,4 +1,8 @@
-"""A worker's store, with its header and the writes that are still owed to it."""
+"""A worker's store, as its table sees it.
+
+The store's header says what a record holds, and whether a writer is at work. Evicted rows are written later,
+while the devices run, and until then a fetch finds them here.
+"""
 
 import warnings
 from collections.abc import Callable, Collection
@@ -27,7 +31,7 @@ class Backing:
         self.is_whole = False  # every row came from an array, so none depends on the initializer
         self.problem: str | None = None  # why the rows cannot be used
         self._marked: list[Field] | None = None  # the fields in the header, if that says dirty
-        self._owed: tuple[np.ndarray, Callable[[], np.ndarray]] | None = None
+        self._evicted: tuple[np.ndarray, Callable[[], np.ndarray]] | None = None
         self._expired = np.empty(0, np.int64)
 
     def description(self) -> dict[str, Any]:
@@ -105,10 +109,11 @@ class Backing:
     def fetch(self, ids: np.ndarray, may_exist: np.ndarray | np.bool_) -> np.ndarray:
         """The whole records of distinct sorted ids, made anew where there are none."""
         records, lengths = self.store.get(ids, width(self.fields))
-        if self._owed is not None:
-            owed = self._owed[1]()
-            at, is_wanted = locate(ids, self._owed[0])
-            records[at[is_wanted], : owed.shape[1]], lengths[at[is_wanted]] = owed[is_wanted], owed.shape[1]
+        if self._evicted is not None:
+            evicted = self._evicted[1]()
+            at, is_wanted = locate(ids, self._evicted[0])
+            records[at[is_wanted], : evicted.shape[1]] = evicted[is_wanted]
+            lengths[at[is_wanted]] = evicted.shape[1]
         complete(ids, records, lengths * may_exist, self.fields, self.first_rows)
         if self.supposed_copy and not all(np.isfinite(x).all() for x in unpack(records, self.fields)):
             raise ShardingError(
@@ -118,18 +123,18 @@ class Backing:
             )
         return records
 
-    def owe(self, ids: np.ndarray, records: Callable[[], np.ndarray]) -> None:
+    def put_later(self, ids: np.ndarray, records: Callable[[], np.ndarray]) -> None:
         """Defers a write, whose records may still be on their way from the devices."""
-        assert self._owed is None
-        self._owed = ids, records
+        assert self._evicted is None
+        self._evicted = ids, records
 
     def expire(self, ids: np.ndarray) -> None:
         self._expired = np.union1d(self._expired, ids)
 
     def settle(self) -> None:
-        if self._owed is not None:
-            self.store.put(self._owed[0], self._owed[1]())
-            self._owed = None
+        if self._evicted is not None:
+            self.store.put(self._evicted[0], self._evicted[1]())
+            self._evicted = None
         if len(self._expired):
             self.store.delete(self._expired)
             self._expired = self._expired[:0]
@@ -151,7 +156,7 @@ class Backing:
 
     def clear(self, description: dict[str, Any]) -> None:
         """Leaves the store empty and dirty, for a table like the one described."""
-        self._owed, self._expired, self._marked = None, self._expired[:0], None
+        self._evicted, self._expired, self._marked = None, self._expired[:0], None
         self.store.clear(self._header("dirty"))
         self.adopt(description)
         self.mark_dirty()

@@ -1,7 +1,7 @@
-"""The host's side of a table: moves rows between the cache on the devices and the store.
+"""The host's side of a table, which moves rows between the cache on the devices and the store.
 
-Callers hold its `lock`, through `exclusion.exclusive`.
 Every worker keeps the whole directory and makes the same decisions, but moves only the rows that it owns.
+Whoever calls a handle holds its `lock`, through `exclusive`.
 """
 
 import contextlib
@@ -236,7 +236,7 @@ class Handle:
             slots = slots[np.argsort(self.directory.ids[slots])]  # stores find sorted ids faster
             ids = self.directory.ids[slots]
             is_mine = workers.is_mine(ids)
-            self.backing.owe(ids[is_mine], self.cache.take(slots, is_mine))
+            self.backing.put_later(ids[is_mine], self.cache.take(slots, is_mine))
             self.statistics.rows_written += len(slots)
 
     def _empty_cache(self, mesh: Any) -> None:

@@ -4,6 +4,7 @@ A table and its optimizer state share one handle, since `jax.tree.map` must find
 that a step gave out are known by identity, and any others by what they hold.
 """
 
+import functools
 import weakref
 from collections import Counter
 from collections.abc import Collection
@@ -26,8 +27,9 @@ class Issued:
         self.updates: Counter[int] = Counter()  # of each field
 
     def add(self, array: jax.Array, field: int) -> None:
-        key, arrays = id(array), self._arrays
-        arrays[key] = weakref.ref(array, lambda _: arrays.pop(key, None)), field, self.updates[field]
+        # Not a Python function: that would run wherever the array dies, and swallow a Ctrl-C there.
+        forget = functools.partial(self._arrays.pop, id(array))
+        self._arrays[id(array)] = weakref.ref(array, forget), field, self.updates[field]
 
     def field_of(self, array: Any, even_if_donated: bool) -> int | None:
         if id(array) not in self._arrays:

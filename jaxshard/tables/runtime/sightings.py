@@ -1,4 +1,4 @@
-"""Admission and expiry. They follow from the ids alone, never from what a cache happens to hold."""
+"""Counts how often each id is looked up, to keep rare ids out of a table and to drop idle rows."""
 
 import numpy as np
 

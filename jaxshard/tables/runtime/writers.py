@@ -1,4 +1,4 @@
-"""This process's open stores. Opening one again supersedes its table, and all are flushed at exit."""
+"""A store has one writer. Opening it again closes the older table, and all are flushed at exit."""
 
 import atexit
 import contextlib
