@@ -8,10 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src import config
+from jax._src import config, core
 
 # The value of every setting that `jax.jit` has in its cache key, user contexts included.
 trace_context: Callable[[], tuple[Any, ...]] = config.trace_context
+# Within it, `lax.axis_size` knows these (name, size) pairs.
+named_axes = core.extend_axis_env_nd
 
 
 def lacks_mesh(error: Exception) -> bool:

@@ -9,7 +9,8 @@ from jax.sharding import Mesh
 import jaxshard
 from jaxshard.api.checking import compare
 from jaxshard.ir.tracing import to_jaxpr, to_program
-from jaxshard.rewrites import REWRITES, simplify
+from jaxshard.rewrites import ALTERNATIVES, simplify
+from jaxshard.rewrites.rewriting import rewrite
 
 # With free links, splitting pays even for the small arrays of a test.
 FREE_LINKS = jaxshard.Hardware(flops=1e9, memory_bandwidth=1e9, link_bandwidth=1e15, link_latency=0.0)
@@ -43,9 +44,12 @@ def split_like_one_device(fn, *args, tolerance=1e-4, **options):
 
 
 def applies(name, fn, *args):
-    """Whether a named rewrite changes the program. Asserts that the results stay."""
-    program, _ = simplify(to_program(to_jaxpr(fn, *args)))
-    changed = REWRITES[name](program)
+    """Whether a named alternative, or a peephole, changes the program. Asserts that the results stay."""
+    program = to_program(to_jaxpr(fn, *args))
+    if callable(name):
+        changed = rewrite(program, name)
+    else:
+        changed = ALTERNATIVES[name](program := simplify(program)[0])
     if changed is not program:
         assert_same(jax.jit(changed.__call__)(*args), jax.tree.leaves(jax.jit(fn)(*args)))
     return changed is not program

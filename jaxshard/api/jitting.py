@@ -9,21 +9,16 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.sharding import Mesh
 
 from jaxshard import jax_internals
 from jaxshard.api.tracing import Traced
-from jaxshard.backend.emit import emit
+from jaxshard.backend import to_jax
 from jaxshard.driver.pipeline import Compilation
-from jaxshard.schedule import tuned_for_xla
 
 
 def function(traced: Traced, compilation: Compilation) -> Callable[..., list[Any]]:
     """The split program, from flat arrays to flat results."""
-    mesh, machine = compilation.mesh, compilation.problem.machine
-    is_on_cpu = isinstance(mesh, Mesh) and mesh.devices.flat[0].platform == "cpu"
-    schedule = tuned_for_xla(compilation.schedule, machine, compilation.in_place.values(), is_on_cpu)
-    mapped, avals = emit(schedule, mesh), traced.closed.out_avals
+    mapped, avals = to_jax(compilation.schedule, compilation.mesh), traced.closed.out_avals
 
     def run(*args: Any, **kwargs: Any) -> list[Any]:
         results = mapped(*jax.tree.leaves((args, kwargs)))

@@ -1,17 +1,12 @@
 """Pairs each result with the argument that it replaces, so that state goes out as it came in."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxshard.api.arguments import Tree
+from jaxshard.ir.lineage import Group, Origins, nearest_pairs, origins_of
 from jaxshard.ir.program import Program, Value
-
-_NEAREST = 4  # origins kept for a value, which keeps the walk linear
-_MIXING = ("dot_general", "conv_general_dilated")
-
-Origins = dict[int, int]  # argument -> the number of operations since
-Subtree = list[int]
 
 
 def pair(
@@ -25,8 +20,8 @@ def pair(
     before, after = _subtrees(arguments, program.inputs), _subtrees(results, program.outputs)
     forms = sorted((form for form in after if form in before), key=lambda form: -len(after[form][0]))
     wanted = {(value.shape, value.dtype) for value in program.outputs}
-    starts = [{i: 0} if (v.shape, v.dtype) in wanted else {} for i, v in enumerate(program.inputs)]
-    origins = _origins(program, starts) if forms else []
+    starts = {i for i, value in enumerate(program.inputs) if (value.shape, value.dtype) in wanted}
+    origins = origins_of(program, starts) if forms else []
     pairs: dict[int, int] = {}
     taken: set[int] = set()
     for must_be_donated in (True, False):
@@ -42,25 +37,17 @@ def pair(
     return pairs, {old for new, old in pairs.items() if old in donated or old in origins[new]}
 
 
-def _matches(
-    olds: list[Subtree], news: list[Subtree], origins: Sequence[Origins]
-) -> Iterator[tuple[Subtree, Subtree]]:
-    """First the results that follow most directly from an argument, then the rest in order."""
-    free_olds, free_news = dict(enumerate(olds)), dict(enumerate(news))
-    places = {argument: (i, leaf) for i, old in enumerate(olds) for leaf, argument in enumerate(old)}
-    closeness: dict[tuple[int, int], float] = defaultdict(float)
-    for j, new in enumerate(news):
-        for leaf, result in enumerate(new):
-            for argument, distance in origins[result].items():
-                if argument in places and places[argument][1] == leaf:
-                    closeness[places[argument][0], j] += 1 / (1 + distance)
-    for i, j in sorted(closeness, key=lambda match: (-closeness[match], match)):
-        if i in free_olds and j in free_news:
-            yield free_olds.pop(i), free_news.pop(j)
-    yield from zip(free_olds.values(), free_news.values())
+def _matches(olds: list[Group], news: list[Group], origins: Sequence[Origins]) -> list[tuple[Group, Group]]:
+    """First the results that follow from an argument, then the rest in order."""
+    found = list(nearest_pairs(olds, news, origins))
+    paired_olds, paired_news = ({pair[side][0] for pair in found} for side in (0, 1))
+    rest = zip(
+        (old for old in olds if old[0] not in paired_olds), (n for n in news if n[0] not in paired_news)
+    )
+    return [*found, *rest]
 
 
-def _subtrees(tree: Tree, values: Sequence[Value]) -> Mapping[Any, list[Subtree]]:
+def _subtrees(tree: Tree, values: Sequence[Value]) -> Mapping[Any, Sequence[Group]]:
     """By form, which is structure, shapes and dtypes. A parent comes before its children."""
     numbers: list[Any] = list(range(len(values)))
     for position, _ in tree.others:
@@ -76,31 +63,3 @@ def _subtrees(tree: Tree, values: Sequence[Value]) -> Mapping[Any, list[Subtree]
 
     walk(tree.treedef, 0)
     return found
-
-
-def _origins(program: Program, inputs: Sequence[Origins]) -> list[Origins]:
-    """For each result, the arguments from which it follows entry by entry."""
-    known = {value: origins for value, origins in zip(program.inputs, inputs) if origins}
-    for op in program.ops:
-        if op.name in _MIXING or not (sources := [value for value in op.inputs if value in known]):
-            continue
-        if op.regions:
-            operands = [known.get(value, {}) for value in op.inputs[op.name == "cond" :]]
-            found = [_origins(region, operands) for region in op.regions[op.name == "while" :]]
-            if op.name != "cond":  # a carry follows from its first value, whatever the body does
-                found.append(operands[op.params["consts"] :][: op.params.get("carries")])
-            parents = [[each[i] for each in found if i < len(each)] for i in range(len(op.outputs))]
-        elif op.name == "optimization_barrier":
-            parents = [[known.get(value, {})] for value in op.inputs]
-        else:
-            parents = [[known[v] for v in sources if v.size == result.size] for result in op.outputs]
-        known.update((result, _next(each)) for result, each in zip(op.outputs, parents) if any(each))
-    return [known.get(value, {}) for value in program.outputs]
-
-
-def _next(parents: Sequence[Origins]) -> Origins:
-    ranked = sorted([(distance, argument) for origins in parents for argument, distance in origins.items()])
-    nearest: Origins = {}
-    for distance, argument in ranked[:_NEAREST]:
-        nearest.setdefault(argument, distance + 1)
-    return nearest

@@ -4,41 +4,32 @@ A sweep reads its neighbours' old values, so it cannot write where it reads, and
 array in every trip. Of two sweeps in one trip, the second writes back into the carried array's buffer.
 """
 
-import dataclasses
-from collections.abc import Sequence
-from typing import Any
+import copy
 
-import jax
-from jax import lax
-
-from jaxshard.ir.regions import Region
+from jaxshard.ir.regions import Scan
+from jaxshard.ir.traits import Trait
 from jaxshard.rules.rule import Work
-from jaxshard.schedule.steps import Schedule, Step
+from jaxshard.schedule.steps import Marker, Schedule, Step
 
-_READS_NEIGHBOURS = {"shifts", "slices", "splice", "pad"}
 _LEAST_TRIPS = 4
 
 
 def paired_sweeps(schedule: Schedule) -> Schedule:
-    if jax.__version_info__ < (0, 11):  # its compiler drops the barrier too soon, and holds three fields
-        return schedule
-    steps = tuple(_paired(step) if _is_sweep(step) else step for step in schedule.steps)
-    return dataclasses.replace(schedule, steps=steps)
+    return schedule.with_steps([(step.bodies and _paired(step)) or step for step in schedule.steps])
 
 
-def _is_sweep(step: Step) -> bool:
+def _paired(step: Step) -> Step | None:
+    scan, body = step.action, step.bodies[0]
+    if not isinstance(scan, Scan) or scan.length < _LEAST_TRIPS or scan.unroll != 1 or not _is_sweep(body):
+        return None
+    # Fused into the second sweep, the first would be computed again for each neighbour.
+    results = tuple(map(copy.copy, body.outputs))
+    barrier = Step("optimization_barrier", Marker.BARRIER, body.outputs, results, step.source, Work.VIEW)
+    apart = Schedule(body.inputs, (*body.steps, barrier), results)
+    return copy.replace(step, action=copy.replace(scan, unroll=2), bodies=(apart,))
+
+
+def _is_sweep(body: Schedule) -> bool:
     """Beside a product or an inner loop the copy is nothing, and compiling the body twice would not pay."""
-    if step.name != "scan" or step.trips < _LEAST_TRIPS or step.run.keywords["unroll"] != 1:  # type: ignore[attr-defined]
-        return False
-    inner = step.bodies[0].steps
-    is_light = all(other.hop or other.work is not Work.KERNEL for other in inner)
-    return is_light and any(other.name in _READS_NEIGHBOURS for other in inner)
-
-
-def _paired(step: Step) -> Step:
-    def run(body: Region, *shards: Any) -> Sequence[Any]:
-        # Fused into the second sweep, the first would be computed again for each neighbour.
-        apart = lambda *operands: lax.optimization_barrier(body(*operands))
-        return step.run(apart, *shards, unroll=2)
-
-    return dataclasses.replace(step, run=run)
+    is_light = all(step.hop or step.work is not Work.KERNEL for step in body.steps)
+    return is_light and any(step.site and step.site.op.has(Trait.READS_NEIGHBOURS) for step in body.steps)

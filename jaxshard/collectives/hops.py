@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxshard.collectives.exact import as_bits
 from jaxshard.collectives.rounds import fewest_rounds, mine, permute, resized, rows_at
 from jaxshard.collectives.routes import Hop
 from jaxshard.ir.layout import Grid, Layout
@@ -28,7 +29,7 @@ def take_hop(x: Any, hop: Hop, shape: Shape, grid: Grid) -> jax.Array:
         return jnp.zeros(local, x.dtype)
     match hop.kind:
         case "psum":
-            return lax.psum(x, hop.axes)
+            return summed(x, hop)
         case "disperse":
             return jnp.where(lax.axis_index(hop.axes) == 0, x, jnp.zeros((), x.dtype))
         case "ppermute":
@@ -41,9 +42,18 @@ def take_hop(x: Any, hop: Hop, shape: Shape, grid: Grid) -> jax.Array:
     if hop.kind == "slice":
         return rows_at(x, lax.axis_index(hop.axes) * local[dim], local[dim], dim)
     if hop.kind == "psum_scatter":
-        return lax.psum_scatter(x, hop.axes, scatter_dimension=dim, tiled=True)
+        return summed(x, hop, dim)
     joined = lax.all_to_all(x, hop.axes, dim, hop.joined_dim, tiled=True)
     return resized(joined, local[hop.joined_dim], hop.joined_dim)
+
+
+def summed(x: Any, hop: Hop, scattered_dim: int | None = None) -> jax.Array:
+    def total(parts: Any) -> jax.Array:
+        if scattered_dim is None:
+            return lax.psum(parts, hop.axes)
+        return lax.psum_scatter(parts, hop.axes, scatter_dimension=scattered_dim, tiled=True)
+
+    return as_bits(total, x) if hop.is_exact else total(x)
 
 
 def _move_tiles(x: jax.Array, hop: Hop, local: Shape, grid: Grid) -> jax.Array:

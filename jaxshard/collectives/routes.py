@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxshard.cost.hardware import Machine
-from jaxshard.cost.traffic import RECEIVED
+from jaxshard.cost.prices import Ring, hop_price
 from jaxshard.ir.layout import Axes, Grid, Layout
 from jaxshard.ir.program import Shape
 
@@ -20,6 +20,7 @@ class Hop(NamedTuple):
     axes: Axes
     before: Layout
     after: Layout
+    is_exact: bool = False  # a sum of which one device holds each element, so that its bits can be kept
 
     @property
     def is_local(self) -> bool:
@@ -63,27 +64,19 @@ def route(shape: Shape, itemsize: int, source: Layout, target: Layout, machine: 
 
 def hop_seconds(hop: Hop, shape: Shape, itemsize: int, machine: Machine) -> float:
     before, after = (layout.local_shape(shape, machine.grid) for layout in (hop.before, hop.after))
-    copying = math.prod(after) * itemsize / machine.memory_bandwidth
-    if hop.is_local:
-        return LOCAL_SHARE * copying
-    if hop.kind == "ppermute":
-        tiles = math.prod(b // max(math.gcd(a, b), 1) for a, b in zip(before, after))
-        return machine.transfer_seconds(hop.axes, math.prod(after) * itemsize, tiles) + 2 * copying
-    received = math.prod(before) * itemsize * RECEIVED[hop.kind](machine.grid.count(hop.axes))
-    return machine.transfer_seconds(hop.axes, received) + COPIES.get(hop.kind, 0) * copying
-
-
-LOCAL_SHARE = 0.25  # of a copy's time, for a local step that XLA fuses into its neighbours
-# Copies of the result: an exchange cuts its blocks out and joins them, and a gather writes all of them.
-COPIES = {"all_to_all": 2, "all_gather": 0.5}
+    ring = Ring(machine.grid.count(hop.axes), machine.latency(hop.axes), machine.bandwidth(hop.axes))
+    sizes = math.prod(before) * itemsize, math.prod(after) * itemsize
+    launch, moving = hop_price(hop.kind, ring, *sizes, machine.memory_bandwidth)
+    tiles = math.prod(b // max(math.gcd(a, b), 1) for a, b in zip(before, after))
+    return launch * (tiles if hop.kind == "ppermute" else 1) + moving
 
 
 def _hops(layout: Layout, target: Layout, grid: Grid) -> Iterator[Hop]:
-    owed = tuple(axis for axis in layout.pending if axis not in target.pending)
+    summed = tuple(axis for axis in layout.pending if axis not in target.pending)
     unused = tuple(axis for axis in grid.names if axis not in layout.split_axes + layout.pending)
     without = lambda axes: tuple(axis for axis in layout.pending if axis not in axes)
     for dim, wanted in enumerate(target.dims):
-        for kind, offered in (("slice", unused), ("psum_scatter", owed)):
+        for kind, offered in (("slice", unused), ("psum_scatter", summed)):
             usable = tuple(axis for axis in wanted if axis in offered)
             for axes in (usable[:count] for count in range(len(usable), 0, -1)):
                 yield Hop(
@@ -92,8 +85,8 @@ def _hops(layout: Layout, target: Layout, grid: Grid) -> Iterator[Hop]:
                     layout,
                     Layout(layout.with_dim(dim, layout.dims[dim] + axes).dims, without(axes)),
                 )
-    if owed:
-        yield Hop("psum", owed, layout, Layout(layout.dims, without(owed)))
+    if summed:
+        yield Hop("psum", summed, layout, Layout(layout.dims, without(summed)))
     if dispersed := tuple(axis for axis in target.pending if axis in unused):
         yield Hop(
             "disperse", dispersed, layout, Layout(layout.dims, grid.in_order(layout.pending + dispersed))

@@ -7,6 +7,7 @@ import jax
 from jax.extend import core
 
 from jaxshard.ir.layout import Axes, Grid
+from jaxshard.ir.names import name_of
 
 
 class Transfer(NamedTuple):
@@ -27,18 +28,21 @@ RECEIVED: dict[str, Callable[[Any], Any]] = {
 
 def transfers_of(fn: Callable[..., Any], shards: Sequence[Any], grid: Grid) -> tuple[Transfer, ...]:
     """The collectives of `fn`, in order, on shards with the shapes and dtypes of `shards`."""
+    return tuple(transfers_in(trace_on_shards(fn, shards, grid), grid))
+
+
+def trace_on_shards(fn: Callable[..., Any], shards: Sequence[Any], grid: Grid) -> core.Jaxpr:
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        closed = jax.make_jaxpr(fn, axis_env=list(zip(grid.names, grid.sizes)))(*shards)
-    return tuple(_transfers(closed.jaxpr, grid))
+        return jax.make_jaxpr(fn, axis_env=list(zip(grid.names, grid.sizes)))(*shards)
 
 
-def _transfers(jaxpr: Any, grid: Grid) -> Iterator[Transfer]:
+def transfers_in(jaxpr: Any, grid: Grid) -> Iterator[Transfer]:
     for eqn in jaxpr.eqns:
-        kind = eqn.primitive.name.replace("reduce_scatter", "psum_scatter")
+        kind = "psum_scatter" if (name := name_of(eqn.primitive)) == "reduce_scatter" else name
         if kind in RECEIVED:
             named = eqn.params.get("axis_name") or eqn.params["axes"]
             axes = named if isinstance(named, tuple) else (named,)
             sent = sum(atom.aval.size * atom.aval.dtype.itemsize for atom in eqn.invars)
             yield Transfer(kind, axes, round(sent * RECEIVED[kind](grid.count(axes))))
         for inner in core.jaxprs_in_params(eqn.params):
-            yield from _transfers(inner, grid)
+            yield from transfers_in(inner, grid)

@@ -13,12 +13,12 @@ from typing import Any
 
 from jax.sharding import NamedSharding
 
+from jaxshard.backend import tuned_for_xla
 from jaxshard.ir.layout import Layout
 from jaxshard.ir.program import Program, Value
-from jaxshard.rewrites import ALTERNATIVES, IMPROVEMENTS, REWRITES
+from jaxshard.rewrites import ALTERNATIVES
 from jaxshard.rules.catalog import Catalog
-from jaxshard.schedule import improve
-from jaxshard.schedule.build import build
+from jaxshard.schedule import make_schedule
 from jaxshard.schedule.donation import written_in_place
 from jaxshard.schedule.memory import Usage, usage
 from jaxshard.schedule.overlap import NoExchange
@@ -111,7 +111,7 @@ def _stacks(program: Program, arguments: dict[Value, int]) -> Iterator[tuple[int
     """The arguments that reach a batched product, each with its batch dimension, counted from the last."""
     for op in program.ops:
         for region in op.regions:
-            entering = zip(reversed(op.inputs), reversed(region.inputs))
+            entering = zip(op.control.entering(op.inputs), region.inputs)
             yield from _stacks(region, {new: arguments[old] for old, new in entering if old in arguments})
         if op.name == "dot_general":
             for value, batch in zip(op.inputs, op.params["dimension_numbers"][1]):
@@ -125,21 +125,18 @@ def _stacks(program: Program, arguments: dict[Value, int]) -> Iterator[tuple[int
 def _best_alternative(program: Program, problem: Problem, report: Callable[[str], None]) -> Compilation:
     catalog = Catalog(problem.machine)
     report("searching")
-    taken: tuple[str, ...] = ()
-    for name, improvement in IMPROVEMENTS.items():
-        if (changed := improvement(program)) is not program:
-            program, taken = changed, (*taken, name)
-    best = _searched(program, taken, problem, catalog)
+    best = _searched(program, (), problem, catalog)
     for name, alternative in ALTERNATIVES.items():
-        if problem.machine.grid.names and (changed := alternative(best.program)) is not best.program:
+        while problem.machine.grid.names and (changed := alternative(best.program)) is not best.program:
             report(f"trying {name}")
-            candidate = _searched(changed, (*best.rewrites, name), problem, catalog)
-            best = candidate if candidate.beats(best) else best
+            if not (candidate := _searched(changed, (*best.rewrites, name), problem, catalog)).beats(best):
+                break
+            best = candidate
     return best
 
 
 def with_rewrites(program: Program, names: Sequence[str]) -> Program:
-    return functools.reduce(lambda so_far, name: REWRITES[name](so_far), names, program)
+    return functools.reduce(lambda so_far, name: ALTERNATIVES[name](so_far), names, program)
 
 
 def scheduled(
@@ -150,7 +147,7 @@ def scheduled(
     catalog: Catalog,
     gap: float | None = None,
 ) -> Compilation:
-    schedule = improve(build(program, decisions, catalog), problem.machine, problem.exchange_groups)
+    schedule = tuned_for_xla(make_schedule(program, decisions, catalog, problem.exchange_groups), problem)
     return Compilation(program, rewrites, problem, decisions, schedule, gap)
 
 

@@ -15,7 +15,7 @@ from jaxshard.errors import ShardingError
 from jaxshard.ir.layout import Layout
 from jaxshard.ir.program import Program, Value
 from jaxshard.plan import Plan
-from jaxshard.rewrites import REWRITES
+from jaxshard.rewrites import ALTERNATIVES
 from jaxshard.rules.catalog import Catalog
 from jaxshard.search.problem import Decisions, Problem
 
@@ -30,7 +30,7 @@ def recipe_of(compilation: Compilation) -> dict[str, Any]:
         "program": fingerprint(program),
         "alternatives": list(compilation.rewrites),
         "exchange_groups": compilation.problem.exchange_groups,
-        "frugal": decisions.is_frugal,
+        "frugal": decisions.regathers,
         "inputs": list(map(number, decisions.inputs)),
         "outputs": list(map(number, decisions.outputs)),
         "ops": ops,
@@ -74,7 +74,7 @@ def _refuse_other_call(task: Task, plan: Plan, mesh: Any) -> None:
 
 def _rebuilt(plan: Plan, program: Program, problem: Problem) -> Compilation:
     names = tuple(plan.recipe.get("alternatives", ()))
-    is_known = REWRITES.keys() >= set(names)
+    is_known = ALTERNATIVES.keys() >= set(names)
     if not is_known or fingerprint(program := with_rewrites(program, names)) != plan.recipe.get("program"):
         raise ShardingError(
             "The plan was made for another program: the function has changed, or this version of JAX or "

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
+from jaxshard.backend import platform_of
 from jaxshard.cost.hardware import Machine
 from jaxshard.driver import pins
 from jaxshard.driver.options import Options
@@ -58,4 +59,5 @@ class Task:
         inherited = {old: outputs[new] for new, old in self.successors.items() if new in outputs}
         boundary = Boundary({**inherited, **arriving, **inputs}, outputs, self.successors, self.donated)
         machine = Machine.of(self.options.hardware_for(mesh), Grid.of(mesh))
-        return Problem(boundary, machine, self.options.limit_for(mesh), self.options.exchange_groups)
+        limit, groups = self.options.limit_for(mesh), self.options.exchange_groups
+        return Problem(boundary, machine, limit, groups, platform_of(mesh))

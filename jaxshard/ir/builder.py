@@ -1,29 +1,14 @@
 """Collects operations into a program, sharing repeated ones and folding small constants."""
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from jaxshard.ir.program import Op, Program, Value
+from jaxshard.ir.constants import evaluate, fill_of, needs_no_xla
+from jaxshard.ir.program import Op, Program, Value, needed_for
+from jaxshard.ir.traits import Trait
 
 SMALL_CONSTANT = 16  # elements: enough for the index vector of a static update
-
-
-def _broadcast(x: np.ndarray, *, shape: Sequence[int], broadcast_dimensions: Sequence[int], **_: Any) -> Any:
-    sizes = dict(zip(broadcast_dimensions, x.shape))
-    return np.broadcast_to(x.reshape([sizes.get(d, 1) for d in range(len(shape))]), shape)
-
-
-# Integer results only: NumPy and XLA agree on those to the bit.
-FOLDS: dict[str, Callable[..., Any]] = {
-    "add": np.add,
-    "lt": np.less,
-    "broadcast_in_dim": _broadcast,
-    "concatenate": lambda *parts, dimension: np.concatenate(parts, dimension),
-    "convert_element_type": lambda x, **_: x,
-    "select_n": lambda which, *cases: np.choose(which.astype(int), cases),
-}
 
 
 class Builder:
@@ -41,12 +26,9 @@ class Builder:
 
     def add(self, op: Op) -> tuple[Value, ...]:
         """The values that stand for the results of `op`."""
-        if op.name in FOLDS and _can_fold(op):
-            with np.errstate(over="ignore"):
-                folded = FOLDS[op.name](*(v.constant for v in op.inputs), **op.params)
-            return (self.constant(np.asarray(folded).astype(op.outputs[0].dtype)),)
-        # Two barriers with the same operands exist to keep two computations apart.
-        if not (op.has_effects or op.regions or op.name == "optimization_barrier"):
+        if _is_foldable(op):
+            return (self.constant(evaluate(op, [value.constant for value in op.inputs])[0]),)
+        if not op.regions and op.has(Trait.PURE):
             results = self._seen.setdefault((op.name, op.apply, op.inputs, *op.params.items()), op.outputs)
             if results is not op.outputs:
                 return results
@@ -61,27 +43,13 @@ class Builder:
         return op if op is not None and op.name in names else None
 
     def fill_of(self, value: Value) -> np.ndarray | None:
-        """The scalar in every element of `value`, if it is known to hold just one."""
-        while op := self.made_by(value, "broadcast_in_dim", "reshape", "transpose", "squeeze"):
-            value = op.inputs[0]
-        known = value.constant
-        if known is None or not 0 < known.size <= SMALL_CONSTANT or (known != known.flat[0]).any():
-            return None
-        return np.asarray(known.flat[0])
+        return fill_of(value, self.producers)
 
     def finish(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Program:
         """The program, without the operations that nothing needs."""
-        needed, kept = set(outputs), []
-        for op in reversed(self.ops):
-            if op.has_effects or not needed.isdisjoint(op.outputs):
-                needed.update(op.inputs)
-                kept.append(op)
-        return Program(tuple(inputs), tuple(reversed(kept)), tuple(outputs))
+        return Program(tuple(inputs), tuple(needed_for(self.ops, outputs)), tuple(outputs))
 
 
-def _can_fold(op: Op) -> bool:
-    return (
-        all(v.constant is not None and v.dtype.kind in "iub" for v in op.inputs)
-        and op.outputs[0].dtype.kind in "iub"
-        and op.outputs[0].size <= SMALL_CONSTANT
-    )
+def _is_foldable(op: Op) -> bool:
+    is_known = all(value.constant is not None for value in op.inputs)
+    return is_known and needs_no_xla(op) and op.outputs[0].size <= SMALL_CONSTANT

@@ -1,16 +1,20 @@
-"""The small immutable program that every stage after tracing works on."""
+"""A function as a list of operations on arrays: a jaxpr with its calls inlined and its details dropped."""
 
+import functools
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 
+from jaxshard.ir.regions import Control
 from jaxshard.ir.source import Source
+from jaxshard.ir.traits import NO_TRAITS, TRAITS, Trait
 
-Shape = tuple[int, ...]
+type Shape = tuple[int, ...]
 
 
 class Value:
@@ -45,12 +49,7 @@ def dtype_name(dtype: Any) -> str:
 class Op:
     """One operation: `apply(*arrays, **params)` computes its list of results on one device.
 
-    Three operations have `regions`, and their `apply` takes a function for each before the arrays:
-
-    - `scan` takes `consts` constants, `carries` carried values, then the stacked ones.
-    - `while` takes `consts` constants, then the carried values. Its test and its body take them all.
-      The test may give one answer for each row; the body then leaves the finished rows as they are.
-    - `cond` takes the branch number, then the operands that every branch takes.
+    A loop or branch has `regions`. Its `apply` is a `Control`, which takes a function for each of them first.
     """
 
     name: str
@@ -61,6 +60,27 @@ class Op:
     source: Source
     regions: tuple[Program, ...] = ()
     has_effects: bool = False
+
+    @property
+    def control(self) -> Control:
+        assert isinstance(self.apply, Control)
+        return self.apply
+
+    @property
+    def traits(self) -> Trait:
+        if self.regions:
+            inner = (op.traits for region in self.regions for op in region.ops)
+            return self.control.traits(functools.reduce(operator.and_, inner, Trait.PLAIN))
+        stated = TRAITS.get(self.name, NO_TRAITS)
+        return stated if isinstance(stated, Trait) else stated(self)
+
+    @property
+    def accumulators(self) -> range:
+        """The positions of the operands that it only adds to."""
+        return range(self.has(Trait.ACCUMULATES) * (1 + self.has(Trait.COMMUTES)))
+
+    def has(self, traits: Trait) -> bool:
+        return traits in self.traits
 
     def signature(self) -> Hashable:
         """Equal for operations that differ only in which arrays they read."""
@@ -90,3 +110,19 @@ class Program:
         for op in self.ops:
             known.update(zip(op.outputs, op.apply(*op.regions, *map(read, op.inputs), **op.params)))
         return [read(value) for value in self.outputs]
+
+
+class _Node(Protocol):
+    inputs: tuple[Any, ...]
+    outputs: tuple[Any, ...]
+    has_effects: bool
+
+
+def needed_for[Node: _Node](nodes: Sequence[Node], wanted: Iterable[Any], effects: bool = True) -> list[Node]:
+    """The operations or steps that the `wanted` arrays depend on, and those with side effects, in order."""
+    needed, kept = set(wanted), []
+    for node in reversed(nodes):
+        if (effects and node.has_effects) or not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+            kept.append(node)
+    return kept[::-1]

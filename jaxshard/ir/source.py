@@ -6,7 +6,8 @@ import sysconfig
 from dataclasses import dataclass
 from typing import Any
 
-_LIBRARY_FOLDERS = (os.path.dirname(__file__) + os.sep, sysconfig.get_path("stdlib") + os.sep, "<frozen")
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_LIBRARY_FOLDERS = (_PACKAGE + os.sep, sysconfig.get_path("stdlib") + os.sep, "<frozen")
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Turns a function into a `Program`. No other module knows how JAX versions differ."""
+"""Turns a function into a `Program`: JAX traces it, and its calls are then inlined."""
 
 import contextlib
 import functools
@@ -14,15 +14,16 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 from jaxshard.errors import ShardingError
-from jaxshard.ir import regions as control
 from jaxshard.ir.builder import Builder
+from jaxshard.ir.names import name_of
 from jaxshard.ir.program import Op, Program, Value
+from jaxshard.ir.regions import Cond, Control, Scan, While
 from jaxshard.ir.source import Source, is_users_file
 
 # Calls that only wrap a jaxpr. Custom derivatives may go, because every derivative is taken before the
 # program is imported.
 _CALLS = {
-    *("jit", "remat2", "remat_opt", "composite", "call", "closed_call", "eval_jaxpr", "xla_metadata_call"),
+    *("jit", "remat2", "remat_opt", "composite", "eval_jaxpr", "xla_metadata_call"),
     *("custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "custom_partitioning", "linear_call"),
 }
 _CALLEE_PARAMETERS = ("jaxpr", "call_jaxpr", "call", "callee", "fwd_jaxpr")
@@ -36,36 +37,27 @@ ABSORBED = {*_CALLS, *_IDENTITIES, "custom_linear_solve", "call_hi_primitive", "
 _MESH_PARAMETERS = ("sharding", "out_sharding")
 
 
-def to_jaxpr(fn: Callable[..., Any], *structs: Any) -> Any:
-    """The closed jaxpr of a function of arrays. Its constants may be tracers of an outer transformation."""
+def to_jaxpr(fn: Callable[..., Any], *structs: Any) -> core.Jaxpr:
+    """The jaxpr of a function of arrays. Its constants may be tracers of an outer transformation."""
     return jax.make_jaxpr(fn)(*structs)
 
 
-def to_program(closed: Any) -> Program:
-    return _region(_without_dead_code(closed), Source())
+def to_program(jaxpr: core.Jaxpr) -> Program:
+    # JAX's own pass also drops the unused results of loops.
+    pruned, *_ = partial_eval.dce_jaxpr_consts(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+    return _region(pruned, Source())
 
 
 def inline(builder: Builder, source: Source, fn: Callable[..., Any], *operands: Value) -> list[Value]:
     """Adds the operations of `fn`, written in JAX, and gives its flattened results."""
-    closed = to_jaxpr(fn, *(value.struct for value in operands))
-    return _Importer(builder, source, own_lines=False).call(closed, operands)
+    jaxpr = to_jaxpr(fn, *(value.struct for value in operands))
+    return _Importer(builder, source, own_lines=False).call(jaxpr, operands)
 
 
-def _without_dead_code(closed: Any) -> Any:
-    """JAX's own pass, which also drops the unused results of loops."""
-    jaxpr = closed.jaxpr
-    pruned, used, _ = partial_eval.dce_jaxpr_consts(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
-    return core.ClosedJaxpr(pruned, [const for const, keep in zip(closed.consts, used) if keep])
-
-
-def _region(closed: Any, caller: Source, own_lines: bool = True) -> Program:
+def _region(jaxpr: core.Jaxpr, caller: Source, own_lines: bool = True) -> Program:
     builder = Builder()
-    inputs = [_value(var.aval, caller) for var in _open(closed).invars]
-    return builder.finish(inputs, _Importer(builder, caller, own_lines).call(closed, inputs))
-
-
-def _open(closed: Any) -> Any:
-    return getattr(closed, "jaxpr", closed)
+    inputs = [_value(var.aval, caller) for var in jaxpr.invars]
+    return builder.finish(inputs, _Importer(builder, caller, own_lines).call(jaxpr, inputs))
 
 
 def _value(aval: Any, source: Source) -> Value:
@@ -110,10 +102,9 @@ class _Importer:
     caller: Source
     own_lines: bool  # False inside JAX's own jitted functions, whose tracebacks are of their first use
 
-    def call(self, closed: Any, operands: Sequence[Value]) -> list[Value]:
-        jaxpr = _open(closed)
+    def call(self, jaxpr: core.Jaxpr, operands: Sequence[Value]) -> list[Value]:
         values = dict(zip(jaxpr.invars, operands, strict=True))
-        for var, const in zip(jaxpr.constvars, getattr(closed, "consts", ())):
+        for var, const in zip(jaxpr.constvars, jaxpr.consts):
             values[var] = self.constant(const, var.aval)
 
         def read(atom: Any) -> Value:
@@ -133,7 +124,7 @@ class _Importer:
         return inline(self.builder, self.caller, wrap, bits)[0]
 
     def equation(self, eqn: Any, operands: tuple[Value, ...]) -> Sequence[Value]:
-        name, params = eqn.primitive.name, eqn.params
+        name, params = name_of(eqn.primitive), eqn.params
         if name in _IDENTITIES or (
             name == "convert_element_type" and params["new_dtype"] == operands[0].dtype
         ):
@@ -170,8 +161,8 @@ class _Importer:
             operands = self.barrier(operands, eqn.params["prevent_cse"], source)
         if name == "linear_call":
             skipped = eqn.params["num_callee_consts"]
-            operands = operands[:skipped] + operands[len(operands) - len(_open(inner).invars) + skipped :]
-        is_library = name == "jit" and not is_users_file(_open(inner).debug_info.func_src_info or "")
+            operands = operands[:skipped] + operands[len(operands) - len(inner.invars) + skipped :]
+        is_library = name == "jit" and not is_users_file(inner.debug_info.func_src_info or "")
         return _Importer(self.builder, source, self.own_lines and not is_library).call(inner, operands)
 
     def barrier(self, operands: tuple[Value, ...], held: Any, source: Source) -> tuple[Value, ...]:
@@ -187,31 +178,23 @@ class _Importer:
         self, eqn: Any, operands: tuple[Value, ...], results: tuple[Value, ...], source: Source
     ) -> Op:
         name, params = eqn.primitive.name, eqn.params
-        apply: Callable[..., Sequence[Any]]
+        control: Control
         if name == "scan":
-            consts, carries = _scan_counts(params)
-            kept = {key: params[key] for key in ("length", "reverse", "unroll")}
-            apply, jaxprs = control.run_scan, [params["jaxpr"]]
-            params = {"consts": consts, "carries": carries, **kept}
+            consts, carries, _ = map(len, params["ft_in"].unpack())
+            order = {key: params[key] for key in ("length", "reverse", "unroll")}
+            control, jaxprs = Scan(consts=consts, carries=carries, **order), [params["jaxpr"]]
         elif name == "while":
-            apply, jaxprs = control.run_while, _while_jaxprs(params, operands)
-            params = {"consts": params["cond_nconsts"] + params["body_nconsts"]}
+            control = While(consts=len(operands) - len(results), carries=len(results))
+            jaxprs = _while_jaxprs(params, operands)
         else:
-            apply, jaxprs = control.run_cond, params["branches"]
-            params = {"branches": len(jaxprs), "platforms": params.get("branches_platforms")}
+            jaxprs = params["branches"]
+            control = Cond(branches=len(jaxprs), platforms=params.get("branches_platforms"))
         regions = tuple(_region(jaxpr, source, self.own_lines) for jaxpr in jaxprs)
-        return Op(name, params, operands, results, apply, source, regions, _has_effects(eqn))
+        return Op(name, {}, operands, results, control, source, regions, _has_effects(eqn))
 
 
 def _has_effects(eqn: Any) -> bool:
-    return bool(eqn.effects) or eqn.primitive.name == "rng_uniform"
-
-
-def _scan_counts(params: Any) -> tuple[int, int]:
-    if "num_consts" in params:
-        return params["num_consts"], params["num_carry"]
-    consts, carries, _ = params["ft_in"].unpack()
-    return len(consts), len(carries)
+    return bool(eqn.effects) or eqn.primitive is lax.rng_uniform_p
 
 
 def _while_jaxprs(params: Any, operands: Sequence[Value]) -> list[Any]:

@@ -1,4 +1,7 @@
-"""Rewrites that need no mesh."""
+"""Changes to a program that keep its results and need no mesh.
+
+A rewrite is a small function that gives an operation's replacement, or None. It is listed here, once.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -20,13 +23,19 @@ from jaxshard.rewrites.by_cost.spectra import halve_spectrum
 from jaxshard.rewrites.rewriting import in_regions, rewrite, where_named
 from jaxshard.rewrites.sparse import RowUpdate, update_by_rows
 
-# A saved plan names the rewrites that it took, and replays only on the same operations. So what `simplify`
-# and these names give must not change: a new rewrite joins under a new name.
-# The pipeline takes each of these wherever it applies.
-IMPROVEMENTS: dict[str, Callable[[Program], Program]] = {
-    "additions in place": where_named(["scatter"], add_in_place),
-}
-# These pay on some meshes only. The pipeline keeps each if the search then finds a faster plan.
+# Each operation is offered to these, in order.
+PEEPHOLES = (
+    accumulate_in_place,
+    static_position,
+    add_in_place,
+    counting_index,
+    spliced_slices,
+    slice_of_padding,
+    widen_half_sums,
+)
+# Then these passes see the program and each of its regions.
+PASSES = (share_halos, swap_transposed_products, add_hints)
+# These pay on some meshes only. Each is applied for as long as the search then finds a faster plan.
 ALTERNATIVES: dict[str, Callable[[Program], Program]] = {
     "independent trips": where_named(["scan"], independent_trips),
     "aligned stencils": align_stencils,
@@ -34,26 +43,19 @@ ALTERNATIVES: dict[str, Callable[[Program], Program]] = {
     "stacked chains": lambda program: in_regions(program, stack_chains),
     "half spectra": where_named(["real"], halve_spectrum),
     "separated transforms": where_named(["fft"], separate_transform),
-    "transforms separated again": where_named(["fft"], separate_transform),
 }
-REWRITES = IMPROVEMENTS | ALTERNATIVES
 
 
 def simplify(program: Program) -> tuple[Program, tuple[RowUpdate, ...]]:
     program, row_updates = update_by_rows(program)
-    program = in_regions(rewrite(program, _local_rewrites), share_halos)
-    return in_regions(in_regions(program, swap_transposed_products), add_hints), row_updates
+    program = rewrite(program, _first_peephole)
+    for change in PASSES:
+        program = in_regions(program, change)
+    return program, row_updates
 
 
-def _local_rewrites(builder: Builder, op: Op) -> Sequence[Value] | None:
-    for replacement in (
-        accumulate_in_place,
-        static_position,
-        counting_index,
-        spliced_slices,
-        slice_of_padding,
-        widen_half_sums,
-    ):
-        if (results := replacement(builder, op)) is not None:
+def _first_peephole(builder: Builder, op: Op) -> Sequence[Value] | None:
+    for peephole in PEEPHOLES:
+        if (results := peephole(builder, op)) is not None:
             return results
     return None

@@ -1,6 +1,8 @@
-"""For each operation, the ways it can be split: one table, filled by one module for each family."""
+"""One account of each operation: the ways in which it can be split, and its traits.
 
-from jaxshard.ir.program import Op
+Importing a family's module enters its operations in the table.
+"""
+
 from jaxshard.rules import (  # noqa: F401
     contractions,
     dynamic,
@@ -8,6 +10,7 @@ from jaxshard.rules import (  # noqa: F401
     elementwise,
     indexing,
     linalg,
+    maps,
     random,
     reductions,
     shapes,
@@ -16,11 +19,3 @@ from jaxshard.rules import (  # noqa: F401
     sorting,
     windows,
 )
-from jaxshard.rules.learned import learned_rule
-from jaxshard.rules.rule import RULES, Rule, all_whole
-
-
-def rule_for(op: Op) -> Rule:
-    """The registered rule, else one learnt from `vmap`, else a fallback that keeps everything whole."""
-    found = RULES.get(op.name, learned_rule)(op)
-    return found or (effects.unknown_effect(op) if op.has_effects else all_whole(op, is_fallback=True))

@@ -4,17 +4,13 @@ from collections.abc import Hashable
 
 from jaxshard.cost.hardware import Machine
 from jaxshard.ir.program import Op
-from jaxshard.rules import rule_for
 from jaxshard.rules.choices import Choices
-
-# These take each operand in a layout of its own, so they have no rule.
-STRUCTURAL = ("scan", "while", "cond", "optimization_barrier", "sharding_constraint")
+from jaxshard.rules.lookup import rule_for
 
 
-def carried(op: Op) -> range:
-    """The positions of a loop's carried operands."""
-    first = op.params.get("consts", 0)
-    return range(first, len(op.inputs) if op.name == "while" else first + op.params.get("carries", 0))
+def is_structural(op: Op) -> bool:
+    """Whether it takes each operand in a layout of its own, and so has no rule."""
+    return bool(op.regions) or op.name in ("optimization_barrier", "sharding_constraint")
 
 
 class Catalog(dict[Op, Choices]):

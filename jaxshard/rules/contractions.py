@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxshard.ir.program import Op
+from jaxshard.ir.traits import Trait
 from jaxshard.rules.rule import Rule, builtin, dims
 from jaxshard.rules.site import Site
 
@@ -25,7 +26,7 @@ def _product_factors(op: Op, numbers: Any, skipped: Sequence[int] = ()) -> tuple
     return left, right, [*left_batch, *free]
 
 
-@builtin("dot_general")
+@builtin("dot_general", traits=Trait.PLAIN | Trait.MULTIPLIES | Trait.ODD)
 def _dot(op: Op, *, dimension_numbers: Any, **_: Any) -> Rule:
     left, right, result = _product_factors(op, dimension_numbers)
     summed = dimension_numbers[0][0]
@@ -33,7 +34,7 @@ def _dot(op: Op, *, dimension_numbers: Any, **_: Any) -> Rule:
     return Rule(([left, right], [result]), summed=summed, flops=2 * depth * op.outputs[0].size)
 
 
-@builtin("scaled_dot")
+@builtin("scaled_dot", traits=Trait.PURE | Trait.TOTAL)
 def _scaled_dot(op: Op, *, dimension_numbers: Any, **_: Any) -> Rule:
     """Each operand comes with a scale for every block of its contracted dimensions, which stay whole."""
     left, right, result = _product_factors(op, dimension_numbers)
@@ -41,7 +42,7 @@ def _scaled_dot(op: Op, *, dimension_numbers: Any, **_: Any) -> Rule:
     return Rule(([left, right] * 2, [result]), flops=2 * depth * op.outputs[0].size)
 
 
-@builtin("ragged_dot_general")
+@builtin("ragged_dot_general", traits=Trait.PURE | Trait.TOTAL)
 def _ragged_dot(op: Op, *, ragged_dot_dimension_numbers: Any, **_: Any) -> Rule:
     """Splits like a plain product, by rows with the group sizes clipped, or by groups."""
     numbers, x, sizes = ragged_dot_dimension_numbers, op.inputs[0], op.inputs[2]

@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxshard.ir.layout import WHOLE
 from jaxshard.ir.program import Op, Shape, Value
+from jaxshard.ir.traits import Trait
 from jaxshard.rules.rule import Rule, Way, Work, builtin, dims
 from jaxshard.rules.site import Site
 from jaxshard.rules.slicing import fetch_window
@@ -35,7 +36,7 @@ def _along(mask: Any, dim: int, like: Any) -> Any:
     return lax.broadcast_in_dim(mask, like.shape, [dim])
 
 
-@builtin("dynamic_slice")
+@builtin("dynamic_slice", traits=Trait.MOVES)
 def _dynamic_slice(op: Op, *, slice_sizes: Shape) -> Rule:
     value = op.inputs[0]
     partial = _partial_dims(value.shape, slice_sizes)
@@ -64,7 +65,7 @@ def _dynamic_slice(op: Op, *, slice_sizes: Shape) -> Rule:
     )
 
 
-@builtin("dynamic_update_slice")
+@builtin("dynamic_update_slice", traits=Trait.PLAIN | Trait.COPIES)
 def _dynamic_update_slice(op: Op) -> Rule:
     """Every device gets the whole update, or, if its position is static, just the rows that it needs."""
     value, patch, *positions = op.inputs

@@ -10,9 +10,11 @@ import numpy as np
 from jax import lax
 from jax.experimental import io_callback
 
+from jaxshard.collectives.exact import as_bits
 from jaxshard.errors import ShardingError
 from jaxshard.ir.program import Op
 from jaxshard.ir.tracing import Bind
+from jaxshard.ir.traits import Trait
 from jaxshard.rules.rule import Rule, all_whole, builtin
 from jaxshard.rules.site import Site
 
@@ -22,7 +24,7 @@ def _once(site: Site, call: Any, results: Sequence[Any], *operands: Any) -> list
     axes = site.grid.names
     nothing = lambda *_: [jnp.zeros(result.shape, result.dtype) for result in results]
     found = lax.cond(lax.axis_index(axes) == 0, lambda *xs: list(call(*xs)), nothing, *operands)
-    return [lax.psum(part, axes).astype(part.dtype) for part in found]
+    return [as_bits(functools.partial(lax.psum, axis_name=axes), part) for part in found]
 
 
 def _refuse_order(op: Op, site: Site) -> None:
@@ -88,7 +90,7 @@ def _callback(op: Op, **params: Any) -> Rule:
     return all_whole(op, run=run, always_exchanges=True)
 
 
-@builtin("platform_index", "empty2", "inspect_sharding", "dce_sink", "unvmap_any", "unvmap_all", "unvmap_max")
+@builtin("platform_index", "empty2", traits=Trait.PLAIN)
+@builtin("inspect_sharding", "dce_sink")
 def _small_or_scalar(op: Op, **_: Any) -> Rule:
-    """The last three are Equinox's, and reduce one flag or counter for each row."""
     return all_whole(op)

@@ -8,11 +8,13 @@ import numpy as np
 from jax import lax
 
 from jaxshard.ir.program import Op
+from jaxshard.ir.traits import Trait
 from jaxshard.rules.rule import Rule, Work, builtin
 from jaxshard.rules.site import Site
 
 _FLOPS_AN_INDEX = 60
 _Mode = lax.GatherScatterMode
+SCATTERS = ("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")
 
 
 class _Access:
@@ -57,7 +59,7 @@ class _Access:
         return not site.layouts[1].divides(site.shape(1), site.grid)
 
 
-@builtin("gather")
+@builtin("gather", traits=Trait.MOVES)
 def _gather(op: Op, *, dimension_numbers: Any, slice_sizes: Sequence[int], mode: Any, **_: Any) -> Rule:
     access = _Access(op, dimension_numbers, op.outputs[0])
 
@@ -88,9 +90,10 @@ def _gather(op: Op, *, dimension_numbers: Any, slice_sizes: Sequence[int], mode:
     )
 
 
-@builtin("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")
+@builtin("scatter-add", "scatter-sub", traits=Trait.PLAIN | Trait.ACCUMULATES)
+@builtin("scatter", "scatter-mul", "scatter-min", "scatter-max", traits=Trait.PLAIN)
 def _scatter(op: Op, *, dimension_numbers: Any, mode: Any, **_: Any) -> Rule:
-    access, adds = _Access(op, dimension_numbers, op.inputs[2]), op.name in ("scatter-add", "scatter-sub")
+    access, adds = _Access(op, dimension_numbers, op.inputs[2]), op.has(Trait.ACCUMULATES)
 
     def run(site: Site, table: Any, indices: Any, rows: Any) -> Sequence[Any]:
         rows = site.masked(2, rows, access.batch_dims if adds else ())

@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxshard.ir.layout import WHOLE
 from jaxshard.ir.program import Op
+from jaxshard.ir.traits import Trait
 from jaxshard.rules.rule import Rule, Way, builtin, dims
 from jaxshard.rules.site import Site
 
@@ -26,23 +27,24 @@ def _batched(op: Op, core: int = 2, **options: Any) -> Rule:
 @builtin(
     *("cholesky", "cholesky_update", "eig", "eigh", "geqp3", "geqrf", "hessenberg", "householder_product"),
     *("lu", "ormqr", "schur", "symmetric_product", "tridiagonal"),
+    traits=Trait.PLAIN | Trait.FACTORIZES,
 )
 def _factorization(op: Op, **_: Any) -> Rule:
     return _batched(op)
 
 
-@builtin("lu_pivots_to_permutation", "tridiagonal_solve")
+@builtin("lu_pivots_to_permutation", "tridiagonal_solve", traits=Trait.PLAIN)
 def _on_vectors(op: Op, **_: Any) -> Rule:
     return _batched(op, core=1)
 
 
-@builtin("triangular_solve")
+@builtin("triangular_solve", traits=Trait.PLAIN | Trait.FACTORIZES)
 def _triangular_solve(op: Op, *, left_side: bool, **_: Any) -> Rule:
     sides = "..._n" if left_side else "...n_"
     return Rule(f"...__,{sides}->{sides}", flops=2 * op.inputs[0].shape[-1] * op.outputs[0].size)
 
 
-@builtin("qr", "svd")
+@builtin("qr", "svd", traits=Trait.PLAIN | Trait.FACTORIZES)
 def _tall_factorization(op: Op, *, full_matrices: bool, **params: Any) -> Rule:
     """A tall matrix splits by rows, for a thin QR, or for an SVD whose signs cannot be seen.
 
@@ -85,7 +87,7 @@ def _tall_factorization(op: Op, *, full_matrices: bool, **params: Any) -> Rule:
     )
 
 
-@builtin("fft")
+@builtin("fft", traits=Trait.PLAIN)
 def _fft(op: Op, *, fft_lengths: Sequence[int], **_: Any) -> Rule:
     (value,) = op.inputs
     names = dims(value, range(value.ndim - len(fft_lengths), value.ndim))

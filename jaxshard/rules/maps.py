@@ -1,60 +1,67 @@
 """`map`: a loop with independent trips, of which each device runs its share with no collective inside.
 
-It takes `consts` constants and then stacked values. It gives `sums` totals over all trips, then stacked
-values. Its `body` takes the constants, the running totals and one row of each stacked value.
+The search does not look into its body, which is therefore a parameter and not a region.
 """
 
+import copy
+from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
 
 from jaxshard.ir.program import Op, Program
-from jaxshard.ir.regions import Region, expected_trips, run_scan
-from jaxshard.rules import rule_for
+from jaxshard.ir.regions import Control, Region, Scan
+from jaxshard.ir.traits import Trait
+from jaxshard.rules.lookup import rule_for
 from jaxshard.rules.rule import Rule, builtin
+from jaxshard.rules.site import Site
 
 
-def run_map(
-    *operands: Any, body: Program, consts: int, sums: int, length: int, turn: Region | None = None
-) -> list[Any]:
-    """`turn` stands in for the body."""
-    zeros = [jnp.zeros(total.shape, total.dtype) for total in body.outputs[:sums]]
-    arrays = (*operands[:consts], *zeros, *operands[consts:])
-    return run_scan(
-        turn or body, *arrays, consts=consts, carries=sums, length=length, reverse=False, unroll=1
-    )
+@dataclass(frozen=True, kw_only=True)
+class Map(Control):
+    """Its first results are `totals` over all trips. The body takes them, as they stand, after the consts."""
+
+    length: int
+    totals: tuple[Any, ...]  # their shapes and dtypes
+
+    def __call__(self, body: Region, *operands: Any) -> list[Any]:  # type: ignore[override]
+        zeros = [jnp.zeros(total.shape, total.dtype) for total in self.totals]
+        scan = Scan(consts=self.consts, carries=len(zeros), length=self.length)
+        return scan(body, *operands[: self.consts], *zeros, *operands[self.consts :])
+
+
+def run_map(*operands: Any, body: Program, control: Map) -> list[Any]:
+    return control(body, *operands)
 
 
 @builtin("map")
-def _map(op: Op, *, body: Program, consts: int, sums: int, length: int) -> Rule:
+def _map(op: Op, *, body: Program, control: Map) -> Rule:
     def names(values: Any, unstacked: int) -> list[list[Any]]:
         return [
             ["trip" if i >= unstacked and d == 0 else None for d in range(v.ndim)]
             for i, v in enumerate(values)
         ]
 
-    # A trip on padding would add to the totals, and a loop inside it need not end.
-    pads_safely = not sums and all(
-        inner.name not in ("while", "random_gamma", "random_poisson") for inner in body.walk()
-    )
+    # A trip on padding would add to the totals.
+    pads_safely = not control.totals and all(inner.has(Trait.TOTAL) for inner in body.ops)
     return Rule(
-        (names(op.inputs, consts), names(op.outputs, sums)),
+        (names(op.inputs, control.consts), names(op.outputs, len(control.totals))),
         summed=["trip"],
         even=[] if pads_safely else ["trip"],
-        flops=length * _flops(body),
-        run=lambda site, *shards: site.bind(*shards, length=local_trips(site)),
+        flops=control.length * _flops(body),
+        run=lambda site, *shards: site.bind(*shards, control=share_of(site)),
     )
 
 
-def local_trips(site: Any) -> int:
-    return -(
-        -site.op.params["length"]
-        // site.grid.count({a for layout in site.layouts for a in layout.split_axes})
-    )
+def share_of(site: Site) -> Map:
+    """The loop that one device runs."""
+    control = site.op.params["control"]
+    parts = site.grid.count({axis for layout in site.layouts for axis in layout.split_axes})
+    return copy.replace(control, length=-(-control.length // parts))
 
 
 def _flops(program: Program) -> float:
     return sum(
-        expected_trips(op) * sum(map(_flops, op.regions)) if op.regions else rule_for(op).flops
+        op.control.trips * sum(map(_flops, op.regions)) if op.regions else rule_for(op).flops
         for op in program.ops
     )

@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxshard.ir.program import Op, Value
 from jaxshard.ir.tracing import Bind
+from jaxshard.ir.traits import Trait
 from jaxshard.rules.elementwise import elementwise
 from jaxshard.rules.rule import Rule, Work, all_whole, builtin, dims
 from jaxshard.rules.site import Site
@@ -28,22 +29,22 @@ def _by_key(op: Op, keys: Value, **options: Any) -> Rule:
     return Rule((names(op.inputs), names(op.outputs)), **options)
 
 
-@builtin("random_wrap", "random_seed")
+@builtin("random_wrap", "random_seed", traits=Trait.PURE | Trait.TOTAL)
 def _make_keys(op: Op, **_: Any) -> Rule:
     return _by_key(op, op.outputs[0], work=Work.VIEW)
 
 
-@builtin("random_unwrap")
+@builtin("random_unwrap", traits=Trait.PURE | Trait.TOTAL)
 def _key_data(op: Op) -> Rule:
     return _by_key(op, op.inputs[0], work=Work.VIEW)
 
 
-@builtin("random_fold_in")
+@builtin("random_fold_in", traits=Trait.PURE | Trait.TOTAL)
 def _fold_in(op: Op, **_: Any) -> Rule:
     return elementwise(op, flops_each=_FLOPS_A_DRAW) if _is_threefry(op.inputs[0]) else all_whole(op)
 
 
-@builtin("random_gamma", "random_poisson")
+@builtin("random_gamma", "random_poisson", traits=Trait.PURE)
 def _rejection_sampler(op: Op, **_: Any) -> Rule:
     """One key's draws stay together: JAX numbers them inside the primitive, always from zero."""
     keys, flops = op.inputs[0], 10 * _FLOPS_A_DRAW * op.outputs[0].size
@@ -52,7 +53,7 @@ def _rejection_sampler(op: Op, **_: Any) -> Rule:
     return _by_key(op, keys, even=range(keys.ndim), flops=flops)  # the loop need not end on padding
 
 
-@builtin("random_bits", "raw_bits", "random_split")
+@builtin("random_bits", "raw_bits", "random_split", traits=Trait.PURE | Trait.TOTAL)
 def _hash_of_position(op: Op, *, shape: Sequence[int], **params: Any) -> Rule:
     """Partitionable Threefry hashes each element's row-major position, so a shard needs only its own."""
     (keys,), result = op.inputs, op.outputs[0]
@@ -106,6 +107,6 @@ def _counters(site: Site, rank: int) -> tuple[Any, Any]:
     return high, low
 
 
-@builtin("rng_bit_generator")
+@builtin("rng_bit_generator", traits=Trait.PURE | Trait.TOTAL)
 def _one_stream(op: Op, **_: Any) -> Rule:
     return all_whole(op, flops=_FLOPS_A_DRAW * op.outputs[-1].size)

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxshard.collectives.extremes import exact_pmax, exact_pmin
+from jaxshard.collectives.exact import exact_pmax, exact_pmin
 from jaxshard.ir.program import Op
+from jaxshard.ir.traits import Trait
 from jaxshard.rules.rule import Rule, Work, builtin, dims
 from jaxshard.rules.site import Site
 
+_REDUCES = Trait.PLAIN | Trait.REDUCES | Trait.ANY_WIDTH
 _COMBINE: dict[str, Any] = {
     "sum": lax.add,
     "prod": lax.mul,
@@ -51,12 +53,13 @@ def _has_order(op: Op) -> bool:
     )
 
 
-@builtin("reduce_sum")
+@builtin("reduce_sum", traits=_REDUCES)
 def _sum(op: Op, *, axes: Sequence[int], **_: Any) -> Rule:
     return Rule(_factors(op, axes), summed=axes, linear=[0], flops=op.inputs[0].size, work=Work.REDUCTION)
 
 
-@builtin("reduce_max", "reduce_min", "reduce_prod", "reduce_and", "reduce_or", "reduce_xor")
+@builtin("reduce_max", "reduce_min", "reduce_and", "reduce_or", traits=_REDUCES | Trait.IDEMPOTENT)
+@builtin("reduce_prod", "reduce_xor", traits=_REDUCES)
 def _reduce(op: Op, *, axes: Sequence[int], **_: Any) -> Rule:
     kind, dtype = op.name.removeprefix("reduce_"), op.inputs[0].dtype
     extremes = {"max": exact_pmax, "min": exact_pmin}
@@ -77,12 +80,12 @@ def _reduce(op: Op, *, axes: Sequence[int], **_: Any) -> Rule:
     )
 
 
-@builtin("reduce")
+@builtin("reduce", traits=Trait.PLAIN)
 def _custom_reduce(op: Op, *, dimensions: Sequence[int], **_: Any) -> Rule:
     return Rule(_factors(op, dimensions), flops=op.inputs[0].size, work=Work.REDUCTION)
 
 
-@builtin("argmax", "argmin")
+@builtin("argmax", "argmin", traits=Trait.PLAIN)
 def _arg_extreme(op: Op, *, axes: Sequence[int], index_dtype: Any) -> Rule:
     (dim,) = axes
 
@@ -102,7 +105,7 @@ def _arg_extreme(op: Op, *, axes: Sequence[int], index_dtype: Any) -> Rule:
     )
 
 
-@builtin("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
+@builtin("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp", traits=Trait.PLAIN | Trait.ANY_WIDTH)
 def _cumulative(op: Op, *, axis: int, reverse: bool) -> Rule:
     """A local scan, then each device folds in the totals of those before it."""
     kind, (value,) = op.name.removeprefix("cum"), op.inputs

@@ -3,11 +3,15 @@
 import enum
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
+
+from jax.extend.core import Primitive
 
 from jaxshard.errors import ShardingError
 from jaxshard.ir.layout import PENDING, WHOLE
+from jaxshard.ir.names import name_of
 from jaxshard.ir.program import Op, Value
+from jaxshard.ir.traits import NO_TRAITS, TRAITS, Trait
 
 # A name for each dimension of one operand or result. None marks one that stays whole.
 Factors = Sequence[Hashable]
@@ -129,31 +133,34 @@ def _suits_dtypes(way: Way, values: Sequence[Value]) -> bool:
     return all(state != PENDING or can_be_pending(value) for state, value in zip(way.states, values))
 
 
-RuleMaker = TypeVar("RuleMaker", bound=Callable[..., Rule | None])
 RULES: dict[str, Callable[[Op], Rule | None]] = {}
+USERS_RULES: dict[str, Callable[[Op], Rule | None]] = {}
 
 
-def builtin(*names: str) -> Callable[[RuleMaker], RuleMaker]:
-    """Registers `maker(op, **params)` for the operations with these names."""
+def builtin[Maker: Callable[..., Rule | None]](
+    *names: str, traits: Trait | Callable[[Op], Trait] = NO_TRAITS
+) -> Callable[[Maker], Maker]:
+    """Registers `maker(op, **params)` and the traits of these operations, which are JAX's or our own."""
 
-    def register(maker: RuleMaker) -> RuleMaker:
+    def register(maker: Maker) -> Maker:
         RULES.update(dict.fromkeys(names, lambda op: maker(op, **op.params)))
+        TRAITS.update(dict.fromkeys(names, traits))
         return maker
 
     return register
 
 
-def rule(primitive: Any) -> Callable[[RuleMaker], RuleMaker]:
+def rule[Maker: Callable[..., Rule | None]](primitive: Any) -> Callable[[Maker], Maker]:
     """Registers `maker(*operands, **params) -> Rule` for a primitive, given as itself or by name.
 
     Each operand has a `shape`, `ndim` and `dtype`. A maker that returns None leaves that use whole.
     """
-    name = primitive if isinstance(primitive, str) else getattr(primitive, "name", None)
-    if not isinstance(name, str):
+    if not isinstance(primitive, str | Primitive):
         raise ShardingError(f"jaxshard.rule takes a primitive or its name, not {primitive!r}.")
+    name = primitive if isinstance(primitive, str) else name_of(primitive)
 
-    def register(maker: RuleMaker) -> RuleMaker:
-        RULES[name] = lambda op: maker(*op.inputs, **op.params)
+    def register(maker: Maker) -> Maker:
+        USERS_RULES[name] = lambda op: maker(*op.inputs, **op.params)
         return maker
 
     return register

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxshard.ir.program import Op, Shape
+from jaxshard.ir.traits import Trait
 from jaxshard.rules.rule import Rule, Work, builtin, dims
 from jaxshard.rules.site import Site
 from jaxshard.rules.slicing import fetch_window
@@ -24,7 +25,7 @@ def shifts(x: Any, *, offsets: Sequence[Shape]) -> list[Any]:
     return [lax.pad(x, jnp.zeros((), x.dtype), [(rows, -rows, 0) for rows in offset]) for offset in offsets]
 
 
-@builtin("shifts")
+@builtin("shifts", traits=Trait.MOVES | Trait.READS_NEIGHBOURS)
 def _shifts(op: Op, *, offsets: Sequence[Shape]) -> Rule:
     (value,) = op.inputs
     moved = [dim for dim in range(value.ndim) if any(offset[dim] for offset in offsets)]

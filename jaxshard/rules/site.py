@@ -1,6 +1,6 @@
 """One operation with its layouts decided: what a rule's `run` works with."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,8 @@ from jax import lax
 from jaxshard.ir.layout import Axes, Grid, Layout
 from jaxshard.ir.program import Op, Shape
 from jaxshard.rules.rule import Rule
+
+BLOCKS = "<blocks>"
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +72,25 @@ class Site:
             self.masked(i, shard, [dim for dim in self.split_dims(i) if summed & set(self.axes(i, dim))])
             for i, shard in enumerate(shards)
         ]
+
+
+@dataclass(frozen=True, eq=False)
+class BlockSite(Site):
+    """Its grid has a last axis, `BLOCKS`, whose "devices" are the trips of a loop. This is trip `number`."""
+
+    number: Any
+
+    @staticmethod
+    def runner(site: Site) -> Callable[..., Sequence[Any]]:
+        """A function of the operands' blocks, and then of their number."""
+        return lambda *xs: BlockSite(site.op, site.rule, site.grid, site.layouts, xs[-1])(*xs[:-1])
+
+    def offset(self, index: int, dim: int) -> Any:
+        axes = self.axes(index, dim)
+        if BLOCKS not in axes:
+            return super().offset(index, dim)
+        shard = lax.axis_index(axes[:-1]) if axes[:-1] else 0
+        return (shard * self.grid.sizes[-1] + self.number) * self.local_shape(index)[dim]
 
 
 def with_local_shape(parameter: str) -> Any:

@@ -11,6 +11,7 @@ from jax import lax
 from jaxshard.collectives.halo import Piece, fetch_rows
 from jaxshard.collectives.rounds import rows_at
 from jaxshard.ir.program import Op, Shape
+from jaxshard.ir.traits import Trait
 from jaxshard.rules.rule import Rule, Work, builtin, dims
 from jaxshard.rules.site import Site
 
@@ -54,12 +55,12 @@ def box_of(op: Op) -> Box:
     return params["start_indices"], params["limit_indices"], params["strides"] or (1,) * op.inputs[0].ndim
 
 
-@builtin("slice")
+@builtin("slice", traits=Trait.MOVES | Trait.ODD)
 def _slice(op: Op, **_: Any) -> Rule:
     return _slices(op, boxes=[box_of(op)])
 
 
-@builtin("split")
+@builtin("split", traits=Trait.MOVES)
 def _split(op: Op, *, sizes: Sequence[int], axis: int) -> Rule:
     shape, ends = op.inputs[0].shape, [0, *itertools.accumulate(sizes)]
     put = lambda row, rest: (*rest[:axis], row, *rest[axis + 1 :])
@@ -67,7 +68,7 @@ def _split(op: Op, *, sizes: Sequence[int], axis: int) -> Rule:
     return _slices(op, boxes=[(put(a, zeros), put(b, shape), ones) for a, b in itertools.pairwise(ends)])
 
 
-@builtin("slices")
+@builtin("slices", traits=Trait.MOVES | Trait.READS_NEIGHBOURS)
 def _slices(op: Op, *, boxes: Sequence[Box]) -> Rule:
     """Several slices of one array. Those that overlap along a split dimension share their halo.
 
@@ -116,13 +117,13 @@ def _slices(op: Op, *, boxes: Sequence[Box]) -> Rule:
     )
 
 
-@builtin("concatenate")
+@builtin("concatenate", traits=Trait.MOVES)
 def _concatenate(op: Op, *, dimension: int) -> Rule:
     pieces = [(i, 0, value.shape[dimension]) for i, value in enumerate(op.inputs)]
     return _splice(op, dimension=dimension, pieces=pieces)
 
 
-@builtin("splice")
+@builtin("splice", traits=Trait.MOVES | Trait.READS_NEIGHBOURS)
 def _splice(op: Op, *, dimension: int, pieces: Sequence[tuple[int, int, int]]) -> Rule:
     """A concatenation of row ranges of the operands, each given as (operand, start, length)."""
     names = dims(op.outputs[0])
@@ -144,7 +145,7 @@ def _splice(op: Op, *, dimension: int, pieces: Sequence[tuple[int, int, int]]) -
     )
 
 
-@builtin("pad")
+@builtin("pad", traits=Trait.MOVES | Trait.READS_NEIGHBOURS)
 def _pad(op: Op, *, padding_config: Sequence[tuple[int, int, int]]) -> Rule:
     value, (result,) = op.inputs[0], op.outputs
     changed = [dim for dim, widths in enumerate(padding_config) if any(widths)]
@@ -174,7 +175,7 @@ def _pad(op: Op, *, padding_config: Sequence[tuple[int, int, int]]) -> Rule:
     )
 
 
-@builtin("rev")
+@builtin("rev", traits=Trait.MOVES)
 def _reverse(op: Op, *, dimensions: Sequence[int]) -> Rule:
     (value,) = op.inputs
 

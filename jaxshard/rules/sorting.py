@@ -11,6 +11,7 @@ from jax import lax
 from jaxshard.collectives.halo import Piece, fetch_rows
 from jaxshard.collectives.rounds import resized
 from jaxshard.ir.program import Op
+from jaxshard.ir.traits import Trait
 from jaxshard.rules.rule import Rule, builtin, dims
 from jaxshard.rules.site import Site
 
@@ -18,7 +19,7 @@ _FLOPS_A_COMPARISON = 40
 _COLUMNSORT_PASSES = 4
 
 
-@builtin("sort")
+@builtin("sort", traits=Trait.PLAIN | Trait.ANY_WIDTH)
 def _sort(op: Op, *, dimension: int, num_keys: int, counter: int | None = None, **_: Any) -> Rule:
     """`counter` is an operand that holds each element's position, as in `argsort`."""
     x = op.inputs[0]
@@ -77,7 +78,7 @@ def _columnsort(arrays: list[Any], keys: int, axes: tuple[str, ...]) -> list[Any
     ]
 
 
-@builtin("top_k")
+@builtin("top_k", traits=Trait.PLAIN)
 def _top_k(op: Op, *, k: int, axis: int, **_: Any) -> Rule:
     (value,) = op.inputs
     size = value.shape[axis]
@@ -105,7 +106,7 @@ def _top_k(op: Op, *, k: int, axis: int, **_: Any) -> Rule:
     )
 
 
-@builtin("approx_top_k")
+@builtin("approx_top_k", traits=Trait.PURE | Trait.TOTAL)
 def _approximate_top_k(op: Op, *, reduction_dimension: int, **_: Any) -> Rule:
     names = dims(op.inputs[0], [int(np.mod(reduction_dimension, op.inputs[0].ndim))])
     return Rule(([names], [names] * 2), flops=_FLOPS_A_COMPARISON * op.inputs[0].size)

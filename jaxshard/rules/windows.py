@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxshard.ir.program import Op
+from jaxshard.ir.traits import Trait
 from jaxshard.rules.reductions import identity
 from jaxshard.rules.rule import Rule, builtin, dims
 from jaxshard.rules.site import Site
@@ -23,7 +24,7 @@ def _in_phase(size: int, stride: int, dilation: int) -> Callable[[int], bool]:
     return lambda parts: -(-size // parts) * stride % dilation == 0
 
 
-@builtin("conv_general_dilated")
+@builtin("conv_general_dilated", traits=Trait.PLAIN | Trait.MULTIPLIES)
 def _convolution(
     op: Op,
     *,
@@ -104,7 +105,7 @@ def _windowed(params: Any) -> list[int]:
     ]
 
 
-@builtin("reduce_window_sum", "reduce_window_max", "reduce_window_min")
+@builtin("reduce_window_sum", "reduce_window_max", "reduce_window_min", traits=Trait.PLAIN)
 def _pool(op: Op, **params: Any) -> Rule:
     (value,), (result,), windowed = op.inputs, op.outputs, _windowed(params)
     strides, dilations = params["window_strides"], params["base_dilation"]
@@ -132,7 +133,7 @@ def _pool(op: Op, **params: Any) -> Rule:
     )
 
 
-@builtin("select_and_scatter_add")
+@builtin("select_and_scatter_add", traits=Trait.PLAIN)
 def _pool_gradient(op: Op, *, select_prim: Any, **params: Any) -> Rule:
     """Each device redoes all the windows that touch its rows, and keeps what lands on those."""
     (source, value), windowed = op.inputs, _windowed(params)
@@ -162,7 +163,7 @@ def _pool_gradient(op: Op, *, select_prim: Any, **params: Any) -> Rule:
     )
 
 
-@builtin("reduce_window", "select_and_scatter", "select_and_gather_add")
+@builtin("reduce_window", "select_and_scatter", "select_and_gather_add", traits=Trait.PLAIN)
 def _other_window(op: Op, **params: Any) -> Rule:
     """Windows that tile a dimension exactly need no halo; other windowed dimensions stay whole."""
     windowed, full = _windowed(params), max(op.inputs, key=lambda value: value.size)

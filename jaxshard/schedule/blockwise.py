@@ -1,74 +1,46 @@
-"""Turns a region into one step, whose body is the work on one block, and prices it."""
+"""Turns a segment into one step, whose body is the work on one block, and prices it."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from jaxshard.collectives.blocks import Passage, added, block_of, run_in_blocks, step_order, with_block
-from jaxshard.collectives.rounds import resized
-from jaxshard.collectives.routes import COPIES, LOCAL_SHARE
+from jaxshard.collectives.blocks import Passage, step_order
+from jaxshard.cost.prices import COPIES
 from jaxshard.cost.traffic import Transfer
-from jaxshard.ir.layout import WHOLE, Layout
-from jaxshard.ir.program import Value
-from jaxshard.ir.source import Source
-from jaxshard.rules.rule import Work
-from jaxshard.schedule.regions import Region, is_heavy
-from jaxshard.schedule.steps import Buffer, Schedule, Step
+from jaxshard.schedule.segments import Segment, is_heavy
+from jaxshard.schedule.steps import Blockwise, Buffer, Step
 
 
-def blockwise(region: Region, is_read_outside: Callable[[Buffer], bool]) -> Step:
-    machine, groups = region.cutter.machine, region.cutter.count
-    devices = machine.grid.count(region.axes)
-    states = {step.outputs[0]: _passage(step).joined_dim for step in region.arrivals}
-    stripes = dict.fromkeys(states, 1)
-    for step, cut in region.cuts.items():
-        states.update(zip(step.outputs, cut.states[len(step.inputs) :]))
-        stripes.update(dict.fromkeys(step.outputs, cut.stripes[1]))
-    kept = {buffer: state for buffer, state in states.items() if is_read_outside(buffer)}
-    shared = list(dict.fromkeys(b for step in region.cuts for b in step.inputs if b not in states))
-    arrivals, departures = (list(map(_passage, steps)) for steps in (region.arrivals, region.departures))
+def blockwise(segment: Segment, is_read_outside: Callable[[Buffer], bool]) -> Step:
+    machine, groups = segment.cutter.machine, segment.cutter.count
+    arriving = {step.outputs[0]: _passage(step).joined_dim for step in segment.arrivals}
+    made = {buffer: (dim, 1) for buffer, dim in arriving.items()}  # with the cut dimension and its stripes
+    for step, cut in segment.cuts.items():
+        made |= {
+            buffer: (dim, cut.stripes[1]) for buffer, dim in zip(step.outputs, cut.states[len(step.inputs) :])
+        }
+    kept = {buffer: cut for buffer, cut in made.items() if is_read_outside(buffer)}
+    shared = list(dict.fromkeys(b for step in segment.cuts for b in step.inputs if b not in made))
+    leaving = [step.inputs[0] for step in segment.departures]
+    body = segment.cutter.body(segment.cuts, arriving, shared, [*kept, *leaving])
 
-    def run(body: Callable[..., Sequence[Any]], *shards: Any) -> list[Any]:
-        def work(so_far: Any, number: Any, blocks: list[Any]) -> tuple[Any, Sequence[Any]]:
-            made = body(number, *blocks, *shards[len(arrivals) :])
-            so_far = [
-                added(whole, block) if dim < 0 else with_block(whole, block, number, groups, dim, stripes[b])
-                for whole, block, (b, dim) in zip(so_far or [None] * len(kept), made, kept.items())
-            ]
-            return so_far, list(zip(made[len(kept) :], departures))
-
-        padded = [
-            x if dim is None else resized(x, devices * step.outputs[0].shape[dim], dim)
-            for x, step, (dim, _) in zip(shards, region.arrivals, arrivals)
-        ]
-        wholes, results = run_in_blocks(work, padded, arrivals, region.axes, groups)
-        return [x if x.dtype == b.value.dtype else x.astype(b.value.dtype) for x, b in zip(wholes, kept)] + [
-            x if dim is None else resized(x, step.outputs[0].shape[dim], dim)
-            for x, step, (_, dim) in zip(results, region.departures, departures)
-        ]
-
-    body = _body(region, states, shared, [*kept, *(step.inputs[0] for step in region.departures)])
-    copied: float = sum(buffer.nbytes * (2 * groups if state < 0 else 2) for buffer, state in kept.items())
-    collectives = region.arrivals + region.departures
+    copied: float = sum(buffer.nbytes * (2 * groups if dim < 0 else 2) for buffer, (dim, _) in kept.items())
+    collectives = segment.arrivals + segment.departures
     copied += sum(COPIES.get(step.name, 0) * step.outputs[0].nbytes for step in collectives)
-    transfers, stages = _transfers(region)
+    transfers, stages = _transfers(segment)
     hiding = sum(step.seconds for step in body.steps if not step.transfers) if machine.overlaps else 0.0
     beside = [0.0, *[hiding] * groups, 0.0]
     waiting = sum(max(sum(stage) - work_seconds, 0) for stage, work_seconds in zip(stages, beside))
+    arrivals, departures = (tuple(map(_passage, steps)) for steps in (segment.arrivals, segment.departures))
     return Step(
         "blockwise",
-        run,
-        (*(step.inputs[0] for step in region.arrivals), *shared),
-        (*kept, *(step.outputs[0] for step in region.departures)),
+        Blockwise(segment.axes, groups, arrivals, departures, tuple(kept.values()), stages),
+        (*(step.inputs[0] for step in segment.arrivals), *shared),
+        (*kept, *(step.outputs[0] for step in segment.departures)),
         collectives[0].source,
         seconds=waiting + copied / machine.memory_bandwidth,
         transfers=transfers,
-        reason=_reason(region),
+        reason=_reason(segment),
         bodies=(body,),
-        trips=groups,
-        stages=stages,
     )
 
 
@@ -80,43 +52,10 @@ def _passage(step: Step) -> Any:
     )
 
 
-def _body(region: Region, states: dict[Buffer, int], shared: list[Buffer], results: list[Buffer]) -> Schedule:
-    """Takes the block's number, a block of each arrival, and what the region reads from outside."""
-    cutter, steps = region.cutter, []
-    number = Buffer(Value((), np.dtype(np.int32)), Layout.whole(0), ())
-    blocks = {buffer: cutter.block(buffer, states.get(buffer, WHOLE)) for buffer in (*states, *shared)}
-    made = lambda buffers: tuple(blocks[buffer] for buffer in buffers)
-
-    def operand(buffer: Buffer, dim: int, stripes: int, source: Source) -> Buffer:
-        if buffer in states or dim == WHOLE:
-            return blocks[buffer]
-        block = cutter.block(buffer, dim)
-        run = lambda number, x: [block_of(x, number, cutter.count, dim, stripes)]
-        seconds = LOCAL_SHARE * block.nbytes / cutter.machine.memory_bandwidth
-        steps.append(Step("slice", run, (number, blocks[buffer]), (block,), source, Work.FUSED, seconds))
-        return block
-
-    for step, cut in region.cuts.items():
-        operands = [operand(*case, cut.stripes[0], step.source) for case in zip(step.inputs, cut.states)]
-        steps.append(
-            dataclasses.replace(
-                step,
-                run=cut.run,
-                inputs=(number, *operands),
-                outputs=made(step.outputs),
-                seconds=cut.seconds,
-                transfers=tuple(t._replace(bytes=t.bytes // cutter.count) for t in step.transfers),
-                hop=None,
-            )
-        )
-    inputs = (number, *made(step.outputs[0] for step in region.arrivals), *made(shared))
-    return Schedule(inputs, tuple(steps), made(results))
-
-
-def _transfers(region: Region) -> tuple[tuple[Transfer, ...], tuple[tuple[float, float], ...]]:
+def _transfers(segment: Segment) -> tuple[tuple[Transfer, ...], tuple[tuple[float, float], ...]]:
     """The `ppermute`s in the order of `run_in_blocks`, and the seconds of each stage's, in and out."""
-    machine, groups = region.cutter.machine, region.cutter.count
-    devices, axes = machine.grid.count(region.axes), machine.grid.in_order(region.axes)
+    machine, groups = segment.cutter.machine, segment.cutter.count
+    devices, axes = machine.grid.count(segment.axes), machine.grid.in_order(segment.axes)
 
     def pieces(collectives: list[Step], steps: list[int]) -> list[Transfer]:
         return [
@@ -126,20 +65,20 @@ def _transfers(region: Region) -> tuple[tuple[Transfer, ...], tuple[tuple[float,
             for _ in range(devices // groups - (step == 0))
         ]
 
-    order = step_order(groups, bool(region.arrivals))
+    order = step_order(groups, bool(segment.arrivals))
     seconds = lambda moved: sum(machine.transfer_seconds(axes, transfer.bytes) for transfer in moved)
     transfers, stages = [], []
     for i in range(-1, groups + 1):  # before the first block's work, beside each, and after the last
-        coming = pieces(region.arrivals, order[i + 1 : i + 2])
-        going = pieces(region.departures, order[i - 1 : i] if i > 0 else [])
+        coming = pieces(segment.arrivals, order[i + 1 : i + 2])
+        going = pieces(segment.departures, order[i - 1 : i] if i > 0 else [])
         transfers += coming + going
         stages.append((seconds(coming), seconds(going)))
     return tuple(transfers), tuple(stages)
 
 
-def _reason(region: Region) -> str:
-    collectives = region.arrivals + region.departures
+def _reason(segment: Segment) -> str:
+    collectives = segment.arrivals + segment.departures
     style = "pairwise exchange" if collectives[0].name == "all_to_all" else "ring"
-    work = next((step.name for step in region.cuts if is_heavy(step)), "the work between")
+    work = next((step.name for step in segment.cuts if is_heavy(step)), "the work between")
     moves = ", ".join(f"{step.inputs[0]} to {step.outputs[0]}" for step in collectives)
-    return f"{style} in {region.cutter.count} steps beside {work}: {moves}"
+    return f"{style} in {segment.cutter.count} steps beside {work}: {moves}"

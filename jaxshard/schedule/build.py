@@ -1,54 +1,41 @@
 """Spells out decisions as steps: each operation on its shards, and the reshards between them."""
 
-import dataclasses
+import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxshard.collectives.extremes import exact_pmax
+from jaxshard.collectives.exact import exact_pmax
 from jaxshard.collectives.hops import take_hop
 from jaxshard.collectives.routes import Hop, hop_seconds, route
 from jaxshard.cost.traffic import Transfer, transfers_of
-from jaxshard.ir.layout import Axes, Grid, Layout
-from jaxshard.ir.program import Op, Program, Shape, Value
-from jaxshard.ir.regions import expected_trips
+from jaxshard.ir.layout import Grid, Layout
+from jaxshard.ir.program import Op, Program, Shape, Value, needed_for
 from jaxshard.ir.source import Source
-from jaxshard.rules.catalog import STRUCTURAL, Catalog, carried
-from jaxshard.rules.maps import local_trips
+from jaxshard.ir.traits import Trait
+from jaxshard.rules.catalog import Catalog, is_structural
+from jaxshard.rules.maps import share_of
 from jaxshard.rules.rule import Work
 from jaxshard.rules.site import Site
-from jaxshard.schedule.steps import Buffer, Schedule, Step, without_unused
+from jaxshard.schedule.steps import Buffer, Marker, Reshard, Schedule, Step, Verdict
 from jaxshard.search.problem import Decisions
 
-_NEARBY = 48  # operations: how long a frugal schedule holds a copy in another layout than the kept one
+_NEARBY = (
+    48  # operations: how long a schedule that regathers holds a copy in another layout than the kept one
+)
 
 
 def build(program: Program, decisions: Decisions, catalog: Catalog) -> Schedule:
     return _Scheduler(decisions, catalog).region(program, decisions.inputs, decisions.outputs, "the result")
 
 
-def _after(shard: Any, earlier: Any) -> list[Any]:
-    """`shard`, once `earlier` is there. The CPU compiler drops a barrier before it orders operations."""
-    first = earlier[(0,) * earlier.ndim].real
-    return [jnp.where((first > 1) & (first < 0), jnp.zeros_like(shard), shard)]
-
-
-def barrier(*shards: Any) -> Sequence[Any]:
-    return lax.optimization_barrier(shards)
-
-
 @functools.lru_cache(maxsize=1 << 12)
-def _hop_runner(
-    hop: Hop, shape: Shape, dtype: Any, grid: Grid
-) -> tuple[Callable[..., Any], tuple[Transfer, ...]]:
-    run = lambda x: [take_hop(x, hop, shape, grid)]
+def _hop_transfers(hop: Hop, shape: Shape, dtype: Any, grid: Grid) -> tuple[Transfer, ...]:
     shard = jax.ShapeDtypeStruct(hop.before.local_shape(shape, grid), dtype)
-    return run, () if hop.is_local else transfers_of(run, [shard], grid)
+    return () if hop.is_local else transfers_of(lambda x: take_hop(x, hop, shape, grid), [shard], grid)
 
 
 _hop_seconds = functools.lru_cache(maxsize=1 << 12)(hop_seconds)
@@ -78,7 +65,7 @@ class _Scheduler:
             source = self.origins[value].source if value in self.origins else readers.get(value, Source())
             layout = outputs[i] if outputs is not None else next(iter(self._copies(value)))
             results.append(self._read(value, layout, source, purpose))
-        return without_unused(arguments, self.steps, results)
+        return Schedule(arguments, tuple(needed_for(self.steps, results)), tuple(results))
 
     def _define(self, values: Sequence[Value], layouts: Sequence[Layout]) -> tuple[Buffer, ...]:
         buffers = tuple([Buffer.of(value, layout, self.grid) for value, layout in zip(values, layouts)])
@@ -98,15 +85,15 @@ class _Scheduler:
         outputs = self._define(op.outputs, layouts[len(inputs) :])
         for value in op.outputs:
             self.origins[value], self.last_read[value] = op, self.clock
-        if op.name in ("dot_general", "conv_general_dilated") and op.outputs[0].size:
+        if op.has(Trait.MULTIPLIES) and op.outputs[0].size:
             self.products.append(outputs[0])
-        if op.name in STRUCTURAL:
+        if is_structural(op):
             step = self._structural(op, inputs, outputs)
         else:
             choices = self.catalog[op]
             choice = choices.find(layouts)
             site, seconds = choices.site(choice), float(choices.compute_seconds[choice])
-            step = Step(op.name, site, inputs, outputs, op.source, site.rule.work, seconds, site=site)
+            step = Step(op.name, site, inputs, outputs, op.source, site.rule.work, seconds)
             if transfers := choices.transfers(choice):
                 self._add_transfers(
                     step, transfers, f"{op.name} across the split of {max(inputs or outputs, key=_size)}"
@@ -118,13 +105,11 @@ class _Scheduler:
 
     def _with_whole_body(self, step: Step, site: Site) -> Step:
         """Each device runs its trips of a `map` alone. As a schedule, the body's time and memory count."""
-        body, trips = site.op.params["body"], local_trips(site)
-        whole = lambda values: tuple(Layout.whole(value.ndim) for value in values)
+        body, whole = site.op.params["body"], lambda values: tuple(Layout.whole(v.ndim) for v in values)
         ops = {op: whole(op.inputs + op.outputs) for op in body.walk()}
         unsplit = Decisions(whole(body.inputs), whole(body.outputs), ops, {})
-        run = lambda turn, *shards: site.bind(*shards, turn=turn, length=trips)
-        return dataclasses.replace(
-            step, run=run, seconds=0.0, site=None, bodies=(build(body, unsplit, self.catalog),), trips=trips
+        return copy.replace(
+            step, action=share_of(site), seconds=0.0, bodies=(build(body, unsplit, self.catalog),)
         )
 
     def _add_transfers(self, step: Step, transfers: tuple[Transfer, ...], reason: str) -> None:
@@ -136,7 +121,7 @@ class _Scheduler:
         if kept is not None:
             if kept not in copies:
                 self._reshard(value, kept, source, purpose)
-            if self.decisions.is_frugal:
+            if self.decisions.regathers:
                 self._hold_back(value, kept, layout)
         return self.copies[value].get(layout) or self._reshard(value, layout, source, purpose)
 
@@ -151,7 +136,7 @@ class _Scheduler:
         if is_gathered and len(self.products) > 1 and isinstance(value.dtype, np.dtype):
             # The gather can still run beside the latest product.
             inputs, outputs = (held, self.products[-2]), self._define([value], [kept])
-            self.steps.append(Step("wait", _after, inputs, outputs, Source(), Work.FUSED))
+            self.steps.append(Step("wait", Marker.WAIT, inputs, outputs, Source(), Work.FUSED))
 
     def _reshard(self, value: Value, target: Layout, source: Source, purpose: str) -> Buffer:
         copies, itemsize = self.copies[value], value.dtype.itemsize
@@ -159,15 +144,12 @@ class _Scheduler:
         for hop in min(routes, key=lambda found: found.seconds).hops:
             if hop.after not in copies:
                 before, after = copies[hop.before], Buffer.of(value, hop.after, self.grid)
-                run, transfers = _hop_runner(hop, value.shape, value.dtype, self.grid)
+                transfers = _hop_transfers(hop, value.shape, value.dtype, self.grid)
                 seconds = _hop_seconds(hop, value.shape, itemsize, self.machine)
-                step = Step(hop.kind, run, (before,), (after,), source, Work.FUSED, seconds, hop=hop)
+                step = Step(hop.kind, Reshard((hop,)), (before,), (after,), source, Work.FUSED, seconds)
                 if transfers:
-                    step.work, step.transfers, step.reason = (
-                        Work.KERNEL,
-                        transfers,
-                        f"{before} to {after} for {purpose}",
-                    )
+                    step.work, step.transfers = Work.KERNEL, transfers
+                    step.reason = f"{before} to {after} for {purpose}"
                     if hop.kind in ("psum", "psum_scatter") and value in self.origins:
                         step.source, step.reason = self.origins[value].source, f"sums {before} into {after}"
                 self.steps.append(step)
@@ -176,56 +158,44 @@ class _Scheduler:
 
     def _structural(self, op: Op, inputs: tuple[Buffer, ...], outputs: tuple[Buffer, ...]) -> Step:
         if not op.regions:
-            run = barrier if op.name == "optimization_barrier" else lambda *shards: shards
-            return Step(op.name, run, inputs, outputs, op.source, Work.VIEW)
-        # A scan's body sees one row of each stacked value.
-        inside = lambda buffers, values: [
-            Layout(b.layout.dims[b.value.ndim - v.ndim :], b.layout.pending) for b, v in zip(buffers, values)
-        ]
-        bodies = []
-        for i, region in enumerate(op.regions):
-            results = None if op.name == "while" and i == 0 else inside(outputs, region.outputs)
-            arguments = inside(inputs[op.name == "cond" :], region.inputs)
-            bodies.append(
-                _Scheduler(self.decisions, self.catalog).region(
-                    region, arguments, results, f"the {op.name}'s result"
-                )
-            )
-        if op.name == "while":
-            bodies[0] = self._with_verdict(op, *bodies)
-        run = functools.partial(op.apply, **op.params)
+            marker = Marker.BARRIER if op.name == "optimization_barrier" else Marker.PIN
+            return Step(op.name, marker, inputs, outputs, op.source, Work.VIEW)
+        control = op.control
+
+        def inside(region: Program, gives_results: bool) -> Schedule:
+            arguments = list(map(_of_one_trip, control.entering(inputs), region.inputs))
+            results = list(map(_of_one_trip, outputs, region.outputs)) if gives_results else None
+            scheduler = _Scheduler(self.decisions, self.catalog)
+            return scheduler.region(region, arguments, results, f"the {op.name}'s result")
+
+        bodies = [inside(region, True) for region in control.bodies(op.regions)]
+        tests = [self._with_verdict(op, inside(test, False), *bodies) for test in op.regions[: control.tests]]
         return Step(
-            op.name,
-            run,
-            inputs,
-            outputs,
-            op.source,
-            bodies=tuple(bodies),
-            trips=expected_trips(op),
-            carried=carried(op),
+            op.name, control, inputs, outputs, op.source, bodies=(*tests, *bodies), regions=op.regions
         )
 
     def _with_verdict(self, op: Op, test: Schedule, body: Schedule) -> Schedule:
-        """Each device stops when its own rows are done, unless the loop has collectives to keep in step."""
+        """A device may stop when its own rows are done only if it carries no others, and works alone."""
         (rows,) = test.outputs
         if not rows.layout.split_axes:
             return test
-        steps = (*test.every_step(), *body.every_step())
-        agreeing = rows.layout.split_axes if any(step.transfers or step.has_effects for step in steps) else ()
-        run = functools.partial(_any_row, rows, agreeing)
+        has_own_rows = all(carry.layout.dims[: rows.value.ndim] == rows.layout.dims for carry in body.outputs)
+        works_alone = not any(
+            step.transfers or step.has_effects for step in (*test.every_step(), *body.every_step())
+        )
+        agreeing = () if has_own_rows and works_alone else rows.layout.split_axes
         verdict = Buffer(Value((), rows.value.dtype), Layout.whole(0), ())
-        step = Step("reduce_or", run, (rows,), (verdict,), op.source)
-        self._add_transfers(step, transfers_of(run, [rows.struct], self.grid), "whether the loop goes on")
+        step = Step("reduce_or", Verdict(agreeing), (rows,), (verdict,), op.source)
+        if agreeing:
+            transfers = transfers_of(lambda flag: exact_pmax(flag, agreeing), [verdict.struct], self.grid)
+            self._add_transfers(step, transfers, "whether the loop goes on")
         return Schedule(test.inputs, (*test.steps, step), (verdict,))
+
+
+def _of_one_trip(outer: Buffer, inner: Value) -> Layout:
+    """A scan's body sees one row of each stacked value."""
+    return Layout(outer.layout.dims[outer.value.ndim - inner.ndim :], outer.layout.pending)
 
 
 def _size(buffer: Buffer) -> int:
     return buffer.value.size
-
-
-def _any_row(rows: Buffer, agreeing: Axes, active: Any) -> list[Any]:
-    for dim, axes in enumerate(rows.layout.dims):
-        if axes:
-            row = lax.broadcasted_iota(int, rows.shape, dim) + lax.axis_index(axes) * rows.shape[dim]
-            active &= row < rows.value.shape[dim]
-    return [exact_pmax(jnp.any(active), agreeing) if agreeing else jnp.any(active)]

@@ -7,32 +7,30 @@ Gathering the cut dimension over another mesh axis leaves a block in several *st
 device. A step can take those if its rule could split it that much finer, and never asks for a position.
 """
 
+import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import lax
 
-from jaxshard.collectives.hops import take_hop
 from jaxshard.collectives.routes import hop_seconds
 from jaxshard.cost.hardware import Machine
-from jaxshard.cost.traffic import transfers_of
-from jaxshard.ir.layout import PENDING, WHOLE, Grid
+from jaxshard.cost.prices import LOCAL_SHARE
+from jaxshard.cost.traffic import trace_on_shards, transfers_in
+from jaxshard.ir.layout import PENDING, WHOLE, Grid, Layout
 from jaxshard.ir.program import Value
 from jaxshard.rules.choices import Choices
-from jaxshard.rules.site import Site
-from jaxshard.schedule.steps import Buffer, Step
-
-_BLOCKS = "<blocks>"
+from jaxshard.rules.rule import Work
+from jaxshard.rules.site import BLOCKS, BlockSite, Site
+from jaxshard.schedule.steps import Action, Buffer, Marker, OnBlock, Schedule, Step, TakeBlock
 
 
 class Cut(NamedTuple):
     states: tuple[int, ...]  # of each operand and result: a dimension, WHOLE, or PENDING for a sum
-    run: Callable[..., Sequence[Any]]  # (the block's number, *blocks) -> blocks
+    action: Action  # on one block
     seconds: float  # for one block
     stripes: tuple[int, int] = (1, 1)  # in the operands' blocks, and in the results'
     needs_position: bool = False
@@ -62,17 +60,50 @@ class Cutter:
         shape = tuple(size // self.count if d == state else size for d, size in enumerate(buffer.value.shape))
         return Buffer.of(Value(shape, buffer.value.dtype), buffer.layout, self.machine.grid)
 
+    def body(
+        self,
+        cuts: Mapping[Step, Cut],
+        arriving: Mapping[Buffer, int],
+        shared: Sequence[Buffer],
+        results: Sequence[Buffer],
+    ) -> Schedule:
+        """The work on one block. It takes a block of each `arriving` buffer, the `shared`, and a number."""
+        number, steps = Buffer(Value((), np.dtype(np.int32)), Layout.whole(0), ()), []
+        blocks = {buffer: self.block(buffer, state) for buffer, state in arriving.items()}
+        wholes = {buffer: self.block(buffer, WHOLE) for buffer in shared}
+
+        def operand(buffer: Buffer, dim: int, step: Step) -> Buffer:
+            if buffer in blocks or dim < 0:
+                return blocks.get(buffer) or wholes[buffer]
+            block, take = self.block(buffer, dim), TakeBlock(self.count, dim, cuts[step].stripes[0])
+            seconds = LOCAL_SHARE * block.nbytes / self.machine.memory_bandwidth
+            steps.append(
+                Step("slice", take, (wholes[buffer], number), (block,), step.source, Work.FUSED, seconds)
+            )
+            return block
+
+        for step, cut in cuts.items():
+            inputs = [operand(buffer, dim, step) for buffer, dim in zip(step.inputs, cut.states)]
+            outputs = tuple(map(self.block, step.outputs, cut.states[len(inputs) :]))
+            blocks.update(zip(step.outputs, outputs))
+            transfers = tuple(each._replace(bytes=each.bytes // self.count) for each in step.transfers)
+            inputs += [number] * isinstance(cut.action, OnBlock)
+            changes: Any = {"action": cut.action, "seconds": cut.seconds, "transfers": transfers}
+            steps.append(copy.replace(step, inputs=tuple(inputs), outputs=outputs, **changes))
+        arguments = (*(blocks[buffer] for buffer in arriving), *wholes.values(), number)
+        return Schedule(arguments, tuple(steps), tuple(blocks[buffer] for buffer in results))
+
     def _cuts(self, step: Step, dim: int, stripes: int) -> list[Cut]:
-        if step.site and not step.transfers and not step.bodies:
-            cuts = self._site_cuts(step.site, self.count)
+        if isinstance(step.action, Site) and not step.transfers:
+            cuts = self._site_cuts(step.action, self.count)
             if stripes == 1:
                 return cuts
             finer = [
-                c.states for c in self._site_cuts(step.site, self.count * stripes) if not c.needs_position
+                c.states for c in self._site_cuts(step.action, self.count * stripes) if not c.needs_position
             ]
             return [cut._replace(stripes=(stripes, stripes)) for cut in cuts if cut.states in finer]
-        if step.name == "sharding_constraint":
-            return [Cut((dim, dim), lambda _, x: [x], 0.0, (stripes, stripes))]
+        if step.action is Marker.PIN:
+            return [Cut((dim, dim), step.action, 0.0, (stripes, stripes))]
         if (hop := step.hop) is None:
             return []
         grid, before, after = self.machine.grid, hop.before.dims[dim], hop.after.dims[dim]
@@ -80,13 +111,12 @@ class Cutter:
         if left_over or (hop.kind == "ppermute" and before != after):
             return []
         value = self.block(step.inputs[0], dim).value
-        run = lambda _, x: [take_hop(x, hop, value.shape, grid)]
         seconds = hop_seconds(hop, value.shape, value.dtype.itemsize, self.machine)
-        return [Cut((dim, dim), run, seconds, (stripes, stripes_after))]
+        return [Cut((dim, dim), step.action, seconds, (stripes, stripes_after))]
 
 
 def _site_cuts(site: Site, count: int, machine: Machine, adds: bool) -> Iterator[Cut]:
-    grid, operands = Grid((*site.grid.names, _BLOCKS), (*site.grid.sizes, count)), len(site.op.inputs)
+    grid, operands = Grid((*site.grid.names, BLOCKS), (*site.grid.sizes, count)), len(site.op.inputs)
     choices = Choices(site.op, site.rule, dataclasses.replace(machine, grid=grid))
     first = int(adds and site.rule.accumulator == 0)
     present = np.array([layout.states(site.grid) for layout in site.layouts], np.int8)
@@ -94,35 +124,19 @@ def _site_cuts(site: Site, count: int, machine: Machine, adds: bool) -> Iterator
         way, finer = choices.ways[choices.picks[choice, -1]], choices.site(choice)
         if way.exchanges or PENDING in way.states[first:operands] or WHOLE in way.states[operands:]:
             continue
-        cut = Cut(way.states, functools.partial(_run_block, finer), float(choices.compute_seconds[choice]))
-        if site.rule.run is None or _runs_alone(finer, None, site.grid):
+        cut = Cut(way.states, OnBlock(finer), float(choices.compute_seconds[choice]))
+        if site.rule.run is None:
             yield cut
-        elif _runs_alone(finer, np.int32(0), site.grid):
-            yield cut._replace(needs_position=True)
+        elif (needs_position := _needs_position(finer)) is not None:
+            yield cut._replace(needs_position=needs_position)
 
 
-@dataclass(frozen=True, eq=False)
-class _BlockSite(Site):
-    number: Any
-
-    def offset(self, index: int, dim: int) -> Any:
-        axes = self.axes(index, dim)
-        if _BLOCKS not in axes:
-            return super().offset(index, dim)
-        if self.number is None:
-            raise NameError(_BLOCKS)
-        shard = lax.axis_index(axes[:-1]) if axes[:-1] else 0
-        return (shard * self.grid.sizes[-1] + self.number) * self.local_shape(index)[dim]
-
-
-def _run_block(site: Site, number: Any, *blocks: Any) -> Sequence[Any]:
-    return _BlockSite(site.op, site.rule, site.grid, site.layouts, number)(*blocks)
-
-
-def _runs_alone(site: Site, number: Any, grid: Grid) -> bool:
-    """A rule's own `run` may ask JAX about the axes that split it, and JAX does not know the blocks' axis."""
+def _needs_position(site: Site) -> bool | None:
+    """Whether a rule's own `run` asks where its block lies. None if it treats the blocks as devices."""
     blocks = [jax.ShapeDtypeStruct(site.local_shape(i), v.dtype) for i, v in enumerate(site.op.inputs)]
-    try:
-        return not transfers_of(functools.partial(_run_block, site, number), blocks, grid)
-    except NameError:
-        return False
+    jaxpr = trace_on_shards(BlockSite.runner(site), [*blocks, np.int32(0)], site.grid)
+    if any(getattr(effect, "name", None) == BLOCKS for effect in jaxpr.effects) or any(
+        transfers_in(jaxpr, site.grid)
+    ):
+        return None
+    return any(atom is jaxpr.invars[-1] for eqn in jaxpr.eqns for atom in eqn.invars)

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxshard.rules.maps import Map
 from jaxshard.rules.rule import Work
 from jaxshard.schedule.steps import Buffer, Schedule, Step
 
-Readers = dict[Buffer, list[Step]]
+type Readers = dict[Buffer, list[Step]]
 
 
 class Life(NamedTuple):
@@ -98,12 +99,15 @@ def _overwritten(step: Step) -> list[tuple[Buffer, Buffer]]:
     """The operands that results can replace where they lie, if nothing reads them later."""
     if step.work in (Work.UPDATE, Work.FUSED):
         return list(zip(step.inputs[:1], step.outputs))
-    return list(zip(step.inputs[step.carried.start : step.carried.stop], step.outputs))
+    replaced = step.control.replaced if step.control else {}
+    return [(step.inputs[operand], step.outputs[result]) for result, operand in replaced.items()]
 
 
 def _scratch(step: Step) -> int:
     """What a step holds while it runs, beside its operands and results."""
-    if step.name == "map" and step.trips == 1:  # inlined, so its totals take no room until they are made
+    if (
+        isinstance(step.action, Map) and step.trips == 1
+    ):  # inlined, so its totals take no room until they are made
         return max(usage(step.bodies[0], (), False).peak - sum(buffer.nbytes for buffer in step.outputs), 0)
     if step.bodies:
         return max(usage(body, range(len(body.outputs)), False).peak for body in step.bodies)

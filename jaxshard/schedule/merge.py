@@ -1,19 +1,14 @@
-"""Merges small independent collectives into few launches."""
+"""Small independent collectives share a launch, where packing them together costs less than the latency."""
 
-import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxshard.collectives.rounds import resized
 from jaxshard.cost.hardware import Machine
 from jaxshard.cost.traffic import Transfer
-from jaxshard.schedule.steps import Buffer, Schedule, Step
+from jaxshard.schedule.steps import Buffer, Reshard, Schedule, Step
 
 _COPIES = 2  # merging packs the operands, and unpacks the results
 
@@ -58,7 +53,7 @@ def merge_collectives(schedule: Schedule, machine: Machine) -> Schedule:
             ordered.append(_merged(group, machine) if len(group) > 1 else group[0])
             for step in group:
                 release(step)
-    return Schedule(schedule.inputs, tuple(ordered), schedule.outputs)
+    return schedule.with_steps(ordered)
 
 
 def _dependencies(steps: Sequence[Step]) -> tuple[dict[Step, list[Step]], dict[Step, list[Step]]]:
@@ -82,43 +77,7 @@ def _key(step: Step, machine: Machine) -> Hashable:
     if hop is None or not step.transfers or hop.kind == "ppermute" or not isinstance(dtype, np.dtype):
         return None
     copying = _COPIES * max(step.inputs[0].nbytes, step.outputs[0].nbytes) / machine.memory_bandwidth
-    return (hop.kind, hop.axes, dtype) if copying < machine.latency(hop.axes) else None
-
-
-@dataclass(frozen=True)
-class SharedLaunch:
-    """Packs the operands of collectives of one kind, moves them at once, and takes the result apart."""
-
-    hops: Sequence[Any]
-    results: Sequence[Buffer]
-    parts: int
-    split: Callable[..., Sequence[Any]] = lax.split
-
-    def __call__(self, *shards: Any) -> list[Any]:
-        kind, axes = self.hops[0].kind, self.hops[0].axes
-        cut = list(map(self._blocks, shards, self.hops, self.results))
-        packed = jnp.concatenate([x.reshape(len(x), -1) for x in cut], 1)
-        if kind == "all_to_all":
-            moved = lax.all_to_all(packed, axes, 0, 0, tiled=True)
-        else:
-            moved = lax.psum(packed, axes) if kind == "psum" else getattr(lax, kind)(packed, axes, tiled=True)
-        pieces = self.split(moved, [math.prod(x.shape[1:]) for x in cut], 1)
-        shaped = [piece.reshape(-1, *x.shape[1:]) for piece, x in zip(pieces, cut)]
-        return list(map(self._joined, shaped, self.hops, self.results))
-
-    def _blocks(self, x: Any, hop: Any, result: Buffer) -> Any:
-        """[1 or `parts`, ...]: what goes to all devices, or to each."""
-        if hop.kind not in ("psum_scatter", "all_to_all"):
-            return x[None]
-        dim, rows = hop.split_dim, result.shape[hop.split_dim]
-        shape = *x.shape[:dim], self.parts, rows, *x.shape[dim + 1 :]
-        return jnp.moveaxis(resized(x, rows * self.parts, dim).reshape(shape), dim, 0)
-
-    def _joined(self, x: Any, hop: Any, result: Buffer) -> Any:
-        if hop.kind not in ("all_gather", "all_to_all"):
-            return x[0]
-        dim = hop.joined_dim
-        return resized(lax.collapse(jnp.moveaxis(x, 0, dim), dim, dim + 2), result.shape[dim], dim)
+    return (hop.kind, hop.axes, hop.is_exact, dtype) if copying < machine.latency(hop.axes) else None
 
 
 def _merged(group: list[Step], machine: Machine) -> Step:
@@ -127,7 +86,7 @@ def _merged(group: list[Step], machine: Machine) -> Step:
     largest = max(group, key=lambda step: step.transfers[0].bytes)
     return Step(
         kind,
-        SharedLaunch(hops, outputs, machine.grid.count(axes)),
+        Reshard(tuple(hops)),
         tuple(step.inputs[0] for step in group),
         outputs,
         largest.source,

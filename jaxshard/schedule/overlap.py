@@ -10,14 +10,14 @@ from jaxshard.cost.hardware import Machine
 from jaxshard.errors import ShardingError
 from jaxshard.schedule.blockwise import blockwise
 from jaxshard.schedule.cuts import Cutter
-from jaxshard.schedule.regions import Region, after_arrival, before_departure, is_even, is_heavy
+from jaxshard.schedule.segments import Segment, after_arrival, before_departure, is_even, is_heavy
 from jaxshard.schedule.steps import Buffer, Schedule, Step
 
 _PAIRWISE, _RINGS = {"all_to_all"}, {"all_gather", "psum_scatter"}
 _KINDS = _PAIRWISE | _RINGS
-_REACH = 256  # steps from a collective to the end of its region, which keeps the pass linear
+_REACH = 256  # steps from a collective to the end of its segment, which keeps the pass linear
 _MOST_GROUPS = 16  # when choosing by cost: the steps are unrolled, and each is compiled
-_WORTHWHILE = 0.9  # of the region's plain time. Transfers slow the work beside them, which is not priced
+_WORTHWHILE = 0.9  # of the segment's plain time. Transfers slow the work beside them, which is not priced
 
 
 class NoExchange(ShardingError):
@@ -50,7 +50,7 @@ class Overlapper:
                     i = _replace(steps, i, *found, reads)
                     continue
             i += 1
-        return Schedule(schedule.inputs, tuple(steps), schedule.outputs)
+        return schedule.with_steps(steps)
 
     def check(self) -> None:
         if self.groups is None or self.has_paired:
@@ -80,20 +80,20 @@ class Overlapper:
         machine, (_, axes, count) = self.machine, step.transfers[0]
         return machine.overlaps and count / machine.bandwidth(axes) > machine.latency(axes)
 
-    def _best(self, steps: list[Step], i: int, reads: Counter[Buffer]) -> tuple[Region, Step] | None:
+    def _best(self, steps: list[Step], i: int, reads: Counter[Buffer]) -> tuple[Segment, Step] | None:
         best, most = None, 0.0
-        for region in self._regions(steps, i):
-            inside = Counter(buffer for step in region.steps for buffer in step.inputs)
-            step = blockwise(region, lambda buffer: reads[buffer] > inside[buffer])  # noqa: B023
+        for segment in self._segments(steps, i):
+            inside = Counter(buffer for step in segment.steps for buffer in step.inputs)
+            step = blockwise(segment, lambda buffer: reads[buffer] > inside[buffer])  # noqa: B023
             if self._is_forced(steps[i]):
-                return region, step
-            plain = sum(replaced.seconds for replaced in region.steps)
+                return segment, step
+            plain = sum(replaced.seconds for replaced in segment.steps)
             saved = _WORTHWHILE * plain - step.seconds - step.trips * step.bodies[0].seconds
             if saved > most:
-                best, most = (region, step), saved
+                best, most = (segment, step), saved
         return best
 
-    def _regions(self, steps: list[Step], i: int) -> Iterator[Region]:
+    def _segments(self, steps: list[Step], i: int) -> Iterator[Segment]:
         seed, hop = steps[i], steps[i].hop
         assert hop is not None
         devices, ahead = self.machine.grid.count(hop.axes), steps[i : i + _REACH]
@@ -106,15 +106,15 @@ class Overlapper:
                 if self.groups:  # the user's number rules every all_to_all, so only rings are left to choose
                     kinds = _RINGS
                 if hop.kind == "psum_scatter":
-                    region = before_departure(
+                    segment = before_departure(
                         steps[max(i - _REACH, 0) : i + 1], hop, kinds, self.cutter(count)
                     )
                 else:
-                    region = after_arrival(ahead, hop, kinds, self.cutter(count))
-                if seed in region.steps and any(map(is_heavy, region.cuts)):
-                    yield region
+                    segment = after_arrival(ahead, hop, kinds, self.cutter(count))
+                if seed in segment.steps and any(map(is_heavy, segment.cuts)):
+                    yield segment
 
-    def _forced(self, steps: list[Step], groups: int, devices: int) -> Iterator[Region]:
+    def _forced(self, steps: list[Step], groups: int, devices: int) -> Iterator[Segment]:
         seed, hop = steps[0], steps[0].hop
         assert hop is not None
         place = f"the all_to_all of {seed.inputs[0]} at {seed.source}"
@@ -124,20 +124,20 @@ class Overlapper:
                 f"{place} is over {devices} devices, which form only {divisors} equal groups"
             )
             return
-        region = after_arrival(steps, hop, _PAIRWISE, self.cutter(groups))
-        has_work = seed in region.arrivals and any(step.site for step in region.cuts)
-        if not has_work or not region.departures:
-            if not is_even(seed, hop.joined_dim, region):
+        segment = after_arrival(steps, hop, _PAIRWISE, self.cutter(groups))
+        has_work = seed in segment.arrivals and any(step.site for step in segment.cuts)
+        if not has_work or not segment.departures:
+            if not is_even(seed, hop.joined_dim, segment):
                 self.obstacles.append(f"{place} joins a dimension that {devices} devices do not split evenly")
-            elif stop := region.obstacle:
+            elif stop := segment.obstacle:
                 self.obstacles.append(
                     f"{stop.name} at {stop.source} needs all of dimension {hop.joined_dim} from {place}"
                 )
             else:
                 self.obstacles.append(f"no work and all_to_all back follow {place}")
         if has_work:  # with no way back too: the first layer's backward pass has none
-            self.has_paired |= bool(region.departures)
-            yield region
+            self.has_paired |= bool(segment.departures)
+            yield segment
 
 
 def _slack(steps: Sequence[Step]) -> dict[Step, float]:
@@ -161,9 +161,9 @@ def _slack(steps: Sequence[Step]) -> dict[Step, float]:
     return slack
 
 
-def _replace(steps: list[Step], seed: int, region: Region, merged: Step, reads: Counter[Buffer]) -> int:
+def _replace(steps: list[Step], seed: int, segment: Segment, merged: Step, reads: Counter[Buffer]) -> int:
     """Puts `merged` after all that it reads and before all that reads it. Gives the first changed place."""
-    inside = set(region.steps)
+    inside = set(segment.steps)
     places = [i for i in range(max(seed - _REACH, 0), min(seed + _REACH, len(steps))) if steps[i] in inside]
     late, before, after = set(merged.outputs), [], []
     for step in steps[places[0] : places[-1]]:

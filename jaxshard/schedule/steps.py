@@ -1,16 +1,23 @@
-"""The explicit list of what each device does. The plan's figures and the program both come from it."""
+"""What each device does, as a list of steps. The plan's figures and the program both come from it.
 
+A step is data: its `action` is one of the few kinds below, and `backend.emit` alone turns it into JAX.
+"""
+
+import copy
+import enum
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import jax
 
+from jaxshard.collectives.blocks import Passage
 from jaxshard.collectives.routes import Hop
 from jaxshard.cost.traffic import Transfer
-from jaxshard.ir.layout import Grid, Layout
-from jaxshard.ir.program import Shape, Value
+from jaxshard.ir.layout import Axes, Grid, Layout
+from jaxshard.ir.program import Program, Shape, Value
+from jaxshard.ir.regions import Control
 from jaxshard.ir.source import Source
 from jaxshard.rules.rule import Work
 from jaxshard.rules.site import Site
@@ -40,12 +47,62 @@ class Buffer:
         return self.layout.describe(self.value)
 
 
+class Reshard(NamedTuple):
+    """One hop for each operand. Several share a launch, so they are of one kind and along the same axes."""
+
+    hops: tuple[Hop, ...]
+
+
+class Marker(enum.Enum):
+    """Steps that compute nothing."""
+
+    PIN = "gives its operand, whose layout the user fixed"
+    BARRIER = "gives its operands, and keeps XLA from merging or fusing work across it"
+    WAIT = "gives its first operand once its second is there"
+
+
+class Verdict(NamedTuple):
+    """Whether any row of a loop's test holds, on this device or on those along `axes`."""
+
+    axes: Axes
+
+
+class Blockwise(NamedTuple):
+    """Runs its body block by block, while the next block arrives and the last one's results leave.
+
+    Its operands are the arrivals', then what all blocks share. Its results are the `kept` ones, then the
+    departures'. The body takes a block of each arrival, the shared operands, and the block's number.
+    """
+
+    axes: Axes
+    trips: int
+    arrivals: tuple[Passage, ...]
+    departures: tuple[Passage, ...]
+    kept: tuple[tuple[int, int], ...]  # the cut dimension, or PENDING for a sum, and its stripes
+    stages: tuple[tuple[float, float], ...]  # seconds in and out: before the trips, beside each, and after
+
+
+class TakeBlock(NamedTuple):
+    """One block of its first operand. The second is the block's number."""
+
+    blocks: int
+    dim: int
+    stripes: int
+
+
+class OnBlock(NamedTuple):
+    """An operation on one block, whose number is its last operand. The site's last axis counts the blocks."""
+
+    site: Site
+
+
+type Action = Site | Reshard | Control | Marker | Verdict | Blockwise | TakeBlock | OnBlock
+
+
 @dataclass(slots=True, eq=False)
 class Step:
-    """`run(*bodies, *inputs)` gives the outputs, with each body passed as a function of shards."""
-
     name: str
-    run: Callable[..., Sequence[Any]]
+    action: Action
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     source: Source
@@ -53,14 +110,27 @@ class Step:
     seconds: float = 0.0  # without its bodies'
     transfers: tuple[Transfer, ...] = ()
     reason: str = ""  # for the transfers
-    site: Site | None = None  # of an operation with a rule
-    hop: Hop | None = None  # of a reshard
     bodies: tuple[Schedule, ...] = ()
-    trips: int = 1
+    regions: tuple[Program, ...] = ()  # of a loop or branch of the program: what its bodies were made from
     has_effects: bool = False
-    carried: range = range(0)  # the inputs of a loop that its first outputs replace
-    # Of a blockwise step: seconds of arrivals and of departures, before its trips, beside each, and after.
-    stages: tuple[tuple[float, float], ...] = ()
+
+    @property
+    def site(self) -> Site | None:
+        action = self.action.site if isinstance(self.action, OnBlock) else self.action
+        return action if isinstance(action, Site) else None
+
+    @property
+    def hop(self) -> Hop | None:
+        """Of a reshard of one array."""
+        return self.action.hops[0] if isinstance(self.action, Reshard) and len(self.inputs) == 1 else None
+
+    @property
+    def control(self) -> Control | None:
+        return self.action if isinstance(self.action, Control) else None
+
+    @property
+    def trips(self) -> int:
+        return self.action.trips if isinstance(self.action, Control | Blockwise) else 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,15 +145,26 @@ class Schedule:
         """Every step with the number of times that it runs. Of branches, only the costliest counts."""
         for step in self.steps:
             yield step, trips
-            bodies = [max(step.bodies, key=Schedule._burden)] if step.name == "cond" else step.bodies
-            for body in bodies:
-                yield from body.walk(trips * step.trips)
+            if step.bodies:
+                is_choice = step.control is not None and step.control.runs_one_body
+                for body in [max(step.bodies, key=Schedule._burden)] if is_choice else step.bodies:
+                    yield from body.walk(trips * step.trips)
 
     def every_step(self) -> Iterator[Step]:
         for step in self.steps:
             yield step
             for body in step.bodies:
                 yield from body.every_step()
+
+    def everywhere(self, change: Callable[[Schedule], Schedule]) -> Schedule:
+        """Applies a pass to the bodies of loops and branches, then to the schedule itself."""
+        inside = lambda step: copy.replace(
+            step, bodies=tuple(body.everywhere(change) for body in step.bodies)
+        )
+        return change(self.with_steps([inside(step) if step.bodies else step for step in self.steps]))
+
+    def with_steps(self, steps: Iterable[Step]) -> Schedule:
+        return Schedule(self.inputs, tuple(steps), self.outputs)
 
     @property
     def seconds(self) -> float:
@@ -95,12 +176,3 @@ class Schedule:
 
     def _burden(self) -> tuple[int, float]:
         return self.wire_bytes, self.seconds
-
-
-def without_unused(inputs: Sequence[Buffer], steps: Sequence[Step], outputs: Sequence[Buffer]) -> Schedule:
-    needed, kept = set(outputs), []
-    for step in reversed(steps):
-        if step.has_effects or not needed.isdisjoint(step.outputs):
-            needed.update(step.inputs)
-            kept.append(step)
-    return Schedule(tuple(inputs), tuple(reversed(kept)), tuple(outputs))

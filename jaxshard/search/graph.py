@@ -13,8 +13,7 @@ import numpy as np
 
 from jaxshard.ir.layout import PENDING, Layout
 from jaxshard.ir.program import Op, Program, Value
-from jaxshard.ir.regions import expected_trips
-from jaxshard.rules.catalog import STRUCTURAL, Catalog, carried
+from jaxshard.rules.catalog import Catalog, is_structural
 from jaxshard.rules.pins import pinned_layout
 from jaxshard.rules.rule import Work, can_be_pending
 from jaxshard.search.labels import Labels, Link, Place, op_labels, place_labels
@@ -61,7 +60,7 @@ class Graph:
             self._outputs.append(slot)
         self.links = list(map(Link._make, self._links))
 
-    def decisions(self, labels: Sequence[int], is_frugal: bool = False) -> Decisions:
+    def decisions(self, labels: Sequence[int], regathers: bool = False) -> Decisions:
         from_states = functools.cache(
             lambda kind, slot, label, ndim: (
                 kind.fixed or Layout.from_states(kind.states[slot, label], ndim, self.grid)
@@ -81,7 +80,7 @@ class Graph:
             tuple(map(layout, self._outputs, self.program.outputs)),
             ops,
             {value: layout(slot, value) for value, slot in self._storage.items()},
-            is_frugal,
+            regathers,
         )
 
     def _place(self, value: Value, place: Place) -> Slot:
@@ -116,7 +115,7 @@ class Graph:
             define(value, slot, is_held=True)
         for op in program.ops:
             operands = [slots.get(value) for value in op.inputs]
-            if op.name in STRUCTURAL:
+            if is_structural(op):
                 results = self._structural(op, operands, trips)
             else:
                 weights = [1.0 if v in at_peak and readers[v] < 2 else _PASSING for v in op.outputs]
@@ -129,9 +128,9 @@ class Graph:
         self, op: Op, operands: list[Slot | None], trips: float, weights: list[float]
     ) -> list[Slot]:
         choices = self.catalog[op]
-        is_owed = any([slot.may_be_pending for i in choices.rule.linear if (slot := operands[i])])
+        is_pending = any([slot.may_be_pending for i in choices.rule.linear if (slot := operands[i])])
         labels = self._op_labels(
-            choices, trips, () if choices.rule.work is Work.VIEW else tuple(weights), is_owed
+            choices, trips, () if choices.rule.work is Work.VIEW else tuple(weights), is_pending
         )
         node = self._op_nodes[op] = len(self.nodes)
         self.nodes.append(labels)
@@ -144,35 +143,43 @@ class Graph:
         """Each operand rests in a place of its own while the operation runs."""
         entries = []
         for i, (value, operand) in enumerate(zip(op.inputs, operands)):
-            entries.append(self._entry(op, i, is_owed=operand is not None and operand.may_be_pending))
+            entries.append(self._entry(op, i, is_pending=operand is not None and operand.may_be_pending))
             self._link(operand, entries[-1], value, trips, 1.0 if op.regions else _PASSING)
-        exits = self._regions(op, entries, trips * expected_trips(op)) if op.regions else entries
+        exits = self._regions(op, entries, trips * op.control.trips) if op.regions else entries
         self._op_slots[op] = [*entries, *exits]
         return exits
 
-    def _entry(self, op: Op, i: int, is_owed: bool) -> Slot:
+    def _entry(self, op: Op, i: int, is_pending: bool) -> Slot:
         value = op.inputs[i]
         if op.name == "sharding_constraint":
             fixed, open_dims = pinned_layout(op, self.grid)
             return self._place(value, Place(fixed=fixed, open_dims=open_dims))
-        if op.name == "cond" and i == 0:  # all devices must take the same branch
+        place = Place(may_be_pending=is_pending)
+        if not op.regions:
+            return self._place(value, place)
+        control = op.control
+        if i < control.selectors:
             return self._place(value, Place())
-        if i in carried(op):
-            return self._place(value, Place(1.0, may_be_pending=True))
-        is_stacked = op.name == "scan" and i >= carried(op).stop
-        place = Place(may_be_pending=is_owed, stacked=value.shape[0] if is_stacked else None)
-        return self._place(op.regions[0].inputs[i] if is_stacked else value, place)
+        if i in control.carried:
+            tested = op.regions[0].outputs[0].ndim if control.tests else 0
+            return self._place(value, Place(1.0, may_be_pending=True, tested_dims=tested))
+        if control.is_stacked(i):
+            return self._place(Value(value.shape[1:], value.dtype), place._replace(stacked=control.length))
+        return self._place(value, place)
 
     def _regions(self, op: Op, entries: list[Slot], trips: float) -> list[Slot]:
-        inside = lambda slot: slot._replace(number=0)  # of a stacked value, one row
-        exits = [entries[i] for i in carried(op)]
-        for region in op.regions:
-            results = self._region(region, list(map(inside, entries[op.name == "cond" :])), trips)
-            if op.name == "while" and region is op.regions[0]:
-                continue  # the test's answer stays as it is made
-            further = Place(1.0, may_be_pending=True, stacked=op.params.get("length"))
-            exits += [self._place(value, further) for value in region.outputs[len(exits) :]]
-            for result, slot, value in zip(results, exits, region.outputs):
+        control, inside = op.control, lambda slot: slot._replace(number=0)  # of a stacked value, one row
+        exits, arguments = [entries[i] for i in control.carried], list(map(inside, control.entering(entries)))
+        for test in op.regions[: control.tests]:
+            (answer,) = self._region(test, arguments, trips)
+            # Devices must agree on the answer in every trip, unless it lies with the rows that it is about.
+            for carry in exits if test.outputs[0].ndim else ():
+                self._link(answer, carry._replace(number=1), test.outputs[0], trips / len(exits))
+        for body in control.bodies(op.regions):
+            results = self._region(body, arguments, trips)
+            further = Place(1.0, may_be_pending=True, stacked=control.length)
+            exits += [self._place(value, further) for value in body.outputs[len(exits) :]]
+            for result, slot, value in zip(results, exits, body.outputs):
                 self._link(result, inside(slot), value, trips)
         return exits
 

@@ -36,10 +36,10 @@ class Link(NamedTuple):
     weight: float  # of the copy's bytes, if the layouts differ
 
 
-def op_labels(choices: Choices, trips: float, weights: Sequence[float], is_owed: bool) -> Labels:
-    """`is_owed` says whether an operand may be pending; if none may, there is nothing to pass on."""
+def op_labels(choices: Choices, trips: float, weights: Sequence[float], is_pending: bool) -> Labels:
+    """`is_pending` says whether an operand may be pending; if none may, there is nothing to pass on."""
     passes_on = [i for i, way in enumerate(choices.ways) if PENDING in way.states and max(way.states) < 0]
-    numbers = np.flatnonzero(is_owed | ~np.isin(choices.picks, passes_on).any(1))
+    numbers = np.flatnonzero(is_pending | ~np.isin(choices.picks, passes_on).any(1))
     states, first = choices.states[:, numbers], len(choices.op.inputs)
     held = np.zeros(len(numbers))
     for slot, weight in enumerate(weights, first):
@@ -56,6 +56,7 @@ class Place(NamedTuple):
     must_divide: bool = False
     seconds_a_byte: float = 0.0
     stacked: int | None = None  # with this many rows in front, the value is a second slot
+    tested_dims: int = 0  # a loop's test has an answer for each of these leading ones; they are a second slot
     fixed: Layout | None = None
     open_dims: tuple[int, ...] = ()  # dimensions that `fixed` leaves to the search
 
@@ -72,6 +73,8 @@ def place_labels(value: Value, place: Place, grid: Grid) -> Labels:
         divides = nbytes * np.where(states >= 0, grid.sizes, 1).prod(-1) == value.nbytes
         states, nbytes = states[divides], nbytes[divides]
     slots = [states] if place.stacked is None else [states, states + (states >= 0)]
+    if place.tested_dims:
+        slots.append(np.where((states >= 0) & (states < place.tested_dims), states, WHOLE))
     held = place.weight * nbytes * (place.stacked or 1)
     return Labels(
         np.stack(slots), place.seconds_a_byte * nbytes, held, fixed=None if place.open_dims else place.fixed

@@ -12,15 +12,15 @@ from jaxshard.search.solver import Solver
 _RAISES = 7  # eightfold each
 _BISECTIONS = 2
 _MIXTURES = 3
-# Above this share of a chip's memory, XLA's GPU compiler starts to compute values twice. Room below it is
-# worth up to this share of the time.
+# If the fastest plan uses over 75% of the limit, a smaller one is taken when it is at most 2% slower: above
+# that share of a chip's memory, XLA's GPU compiler starts to compute values twice.
 _CROWDED, _ROOM_IS_WORTH = 0.75, 0.02
 _HOPELESS = 0.25  # labels that shed less than this share of the excess, by the search's count, are not walked
 
 
 class Outcome(NamedTuple):
     labels: np.ndarray
-    is_frugal: bool
+    regathers: bool
     peak: float  # by a walk of the schedule
     seconds: float  # by the search's own prices
     held: float  # likewise

@@ -24,6 +24,7 @@ class Problem:
     machine: Machine
     memory_limit: float | None = None
     exchange_groups: int | None = None
+    platform: str = ""  # of the devices, if there are any
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,4 +35,4 @@ class Decisions:
     outputs: tuple[Layout, ...]
     ops: Mapping[Op, tuple[Layout, ...]]  # the operands', then the results'
     kept: Mapping[Value, Layout]  # how a value with several readers is held between them
-    is_frugal: bool = False  # whether to gather a value again rather than hold the gathered copy
+    regathers: bool = False  # whether to gather a value again rather than hold the gathered copy

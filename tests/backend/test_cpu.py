@@ -29,7 +29,7 @@ def test_a_products_large_operand_is_not_transposed(small, large, order):
 def test_pieces_at_hidden_offsets_are_the_same_pieces(axis):
     x, sizes = normal(0, 7, 7), [2, 0, 1, 3, 1]
     assert_same(jax.jit(lambda x: pieces.split(x, sizes, axis))(x), list(lax.split(x, sizes, axis)))
-    assert_same(jax.jit(lambda x: pieces.unstack(None, x, axis=axis))(x), list(jnp.unstack(x, axis=axis)))
+    assert_same(jax.jit(lambda x: pieces.unstack(x, axis=axis))(x), list(jnp.unstack(x, axis=axis)))
 
 
 BAGS = {

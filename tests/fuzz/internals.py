@@ -3,35 +3,35 @@
 import jax
 from support import FREE_LINKS
 
-from jaxshard.backend.emit import emit
+from jaxshard.backend import to_jax
 from jaxshard.cost.hardware import PROFILES, Machine
 from jaxshard.driver.pipeline import scheduled, with_rewrites
 from jaxshard.ir.layout import PENDING, Grid
 from jaxshard.ir.tracing import to_jaxpr, to_program
-from jaxshard.rewrites import REWRITES, simplify
+from jaxshard.rewrites import ALTERNATIVES, simplify
 from jaxshard.rules.catalog import Catalog
 from jaxshard.search.graph import Graph
 from jaxshard.search.problem import Boundary, Problem
 
-__all__ = ["PROFILES", "REWRITES", "rewrites_that_apply", "with_random_plan"]
+__all__ = ["ALTERNATIVES", "PROFILES", "rewrites_that_apply", "with_random_plan"]
 
 
 def rewrites_that_apply(fn, args):
     program = _simplified(fn, args)
-    return {name for name, rewrite in REWRITES.items() if rewrite(program) is not program}
+    return {name for name, rewrite in ALTERNATIVES.items() if rewrite(program) is not program}
 
 
 def with_random_plan(fn, args, mesh, rng):
     """`fn` under a legal plan that no search chose, and whether that plan splits anything."""
-    rewrites = tuple(name for name in REWRITES if rng.random() < 0.7)
+    rewrites = tuple(name for name in ALTERNATIVES if rng.random() < 0.7)
     program = with_rewrites(_simplified(fn, args), rewrites)
-    problem = Problem(Boundary(), Machine.of(FREE_LINKS, Grid.of(mesh)))
+    problem = Problem(Boundary(), Machine.of(FREE_LINKS, Grid.of(mesh)), platform="cpu")
     catalog = Catalog(problem.machine)
     graph = Graph(program, problem.boundary, catalog)
     decisions = graph.decisions(_random_labels(graph, rng), rng.random() < 0.3)
     schedule = scheduled(program, rewrites, problem, decisions, catalog).schedule
     is_split = any(layout.split_axes for layouts in decisions.ops.values() for layout in layouts)
-    return jax.jit(emit(schedule, mesh)), is_split
+    return jax.jit(to_jax(schedule, mesh)), is_split
 
 
 def _simplified(fn, args):

@@ -9,7 +9,7 @@ import os
 import jax
 import pytest
 from fuzz.drawing import draw
-from fuzz.internals import REWRITES, rewrites_that_apply
+from fuzz.internals import ALTERNATIVES, rewrites_that_apply
 from fuzz.worker import Worker
 
 SEEDS = range(300 * (int(os.environ.get("JAXSHARD_LONG", "0")) or 1))
@@ -31,7 +31,7 @@ def test_random_programs_give_one_devices_results(worker, start):
 
 
 def test_every_named_rewrite_is_drawn():
-    missing = set(REWRITES)
+    missing = set(ALTERNATIVES)
     for program in map(draw, range(300)):
         with jax.enable_x64(program.needs_x64):
             missing -= rewrites_that_apply(program.function(), program.arguments())

@@ -86,7 +86,7 @@ def test_a_reference_is_refused():
         ref[0] = x[1]
         return ref[...]
 
-    with pytest.raises(jaxshard.ShardingError, match=r"test_trace.py:\d+.*is not an array"):
+    with pytest.raises(jaxshard.ShardingError, match=r"test_tracing.py:\d+.*is not an array"):
         by_rows(fn, X)
 
 
@@ -138,7 +138,7 @@ def test_a_float16_sum_does_not_overflow_in_its_parts():
 
 
 def test_remat_saves_as_much_memory_as_on_one_device():
-    """The CPU compiler of JAX 0.10 saves none even there, so the barriers are counted too."""
+    """The barriers are counted too, since a compiler may keep the two passes apart by chance."""
 
     @jax.checkpoint
     def layer(x, w):

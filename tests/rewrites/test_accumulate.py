@@ -8,7 +8,7 @@ from jaxshard.ir.tracing import to_jaxpr, to_program
 from jaxshard.rewrites.always.accumulate import accumulate_in_place
 from jaxshard.rewrites.rewriting import rewrite
 
-X = np.arange(60, dtype=np.float32).reshape(20, 3)
+X = np.arange(60, dtype=np.int32).reshape(20, 3)
 IDS = np.array([1, 1, -1, 25])
 
 
@@ -35,7 +35,6 @@ def arrays_of_zeros(fn, x=X):
         lambda x, ids: x - scattered(x, ids) - scattered(x, ids + 1),
         lambda x, ids: x + placed(x, ids[2]),
         lambda x, ids: x - placed(x, ids[3]) + placed(x, ids[3] - 60),
-        lambda x, ids: jax.grad(lambda x: jnp.einsum("ij,ij->", x, X) + x[ids].sum())(x),
         lambda x, ids: lax.fori_loop(0, 3, lambda i, x: x + scattered(x, ids + i), x),
     ],
 )
@@ -57,6 +56,23 @@ def test_other_sums_are_kept(fn):
     assert arrays_of_zeros(fn) == 1
 
 
-def test_duplicates_are_summed_before_they_meet_a_narrow_array():
-    x = jnp.full((20, 3), 256, jnp.bfloat16)
+@pytest.mark.parametrize(("dtype", "large"), [(jnp.bfloat16, 256), (jnp.float32, 2**24)])
+def test_duplicates_are_summed_before_they_meet_an_array_of_floats(dtype, large):
+    x = jnp.full((20, 3), large, dtype)
     assert arrays_of_zeros(lambda x, ids: x + jnp.zeros_like(x).at[ids].add(0.75), x) == 1
+
+
+def picked(x, ids):
+    return jnp.take_along_axis(x, jnp.resize(ids, (20, 1)) % 3, 1).sum()
+
+
+@pytest.mark.parametrize(
+    ("fn", "zeros"),
+    [
+        (lambda x, ids: jax.grad(lambda x: jnp.einsum("ij,ij->", x, 1.0 * X) + picked(x, ids))(x), 0),
+        (lambda x, ids: x + scattered(x, ids[1:], unique_indices=True), 0),
+        (lambda x, ids: scattered(x, ids) + scattered(x, ids + 1), 1),
+    ],
+)
+def test_floats_need_no_zeros_for_distinct_places_or_in_a_sum_of_such_terms(fn, zeros):
+    assert arrays_of_zeros(fn, X.astype(np.float32)) == zeros

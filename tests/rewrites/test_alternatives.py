@@ -88,6 +88,18 @@ def test_chains_that_feed_each_other_or_differ_are_not_mixed():
     assert not applies("stacked chains", lambda a: whitened(whitened(a, 1.0), 1.0), normal(0, 8, 8) / 4)
 
 
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda m: m + lax.rng_bit_generator(m[0, :4].view(np.uint32) >> 31, m.shape)[1] % 2,
+        lambda m: jax.pure_callback(np.tanh, jax.ShapeDtypeStruct(m.shape, m.dtype), m),
+    ],
+)
+def test_chains_stop_at_what_vmap_would_change(between):
+    chain = lambda m: between(m @ m.T @ m @ m) @ m @ m @ m
+    assert applies("stacked chains", lambda a, b: [chain(a), chain(b)], normal(0, 6, 6), normal(1, 6, 6))
+
+
 def test_muons_loops_are_stacked():
     optimizer = optax.contrib.muon(0.1)
     fn = lambda *grads: optimizer.update(grads, optimizer.init(grads), grads)[0]

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 from support import applies, normal
 
+from jaxshard.rewrites.always.increments import add_in_place
+
 IDS = np.array([3, 0, 9, -2, 7], np.int32)  # 9 is out of range
 NEW_ROWS = {
     "sum": lambda x, y: x[IDS] + y,
@@ -18,7 +20,7 @@ OTHER_ROWS = {
 
 def is_added_in_place(rows, **promise):
     update = lambda x, y: x.at[IDS].set(rows(x, y), mode="drop", **promise)
-    return applies("additions in place", update, normal(0, 8, 8), normal(1, 5, 8))
+    return applies(add_in_place, update, normal(0, 8, 8), normal(1, 5, 8))
 
 
 @pytest.mark.parametrize("name", [*NEW_ROWS, *OTHER_ROWS])

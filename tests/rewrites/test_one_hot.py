@@ -6,7 +6,7 @@ from jax.nn import one_hot
 from support import applies, integers, mesh_of, normal, split_like_one_device
 
 from jaxshard.ir.tracing import to_jaxpr, to_program
-from jaxshard.rewrites import REWRITES, simplify
+from jaxshard.rewrites import ALTERNATIVES, simplify
 
 NAME = "one-hot lookups"
 IDS = integers(0, 12, 8, 6) - 1  # -1 and 10 are out of range
@@ -73,7 +73,7 @@ def test_tokens_reach_their_experts_by_lookups(choices, mesh):
     step = jax.grad(lambda params, x: experts_loss(params, x, choices), (0, 1))
     args = {"router": normal(0, 32, 8), "experts": normal(1, 8, 32, 32) / 6}, normal(2, 8, 48, 32)
     assert NAME in split_like_one_device(step, *args, mesh=mesh_of(*mesh)).recipe["alternatives"]
-    program = REWRITES[NAME](simplify(to_program(to_jaxpr(step, *args)))[0])
+    program = ALTERNATIVES[NAME](simplify(to_program(to_jaxpr(step, *args)))[0])
     routes = [value for op in program.ops for value in op.outputs if value.shape[-2:] == (8, 8)]
     assert max(value.size for value in routes) < 8 * 48 * 8 * 8
 

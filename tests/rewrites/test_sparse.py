@@ -154,15 +154,49 @@ def test_several_tables_of_any_rank_beside_dense_weights():
     assert "sort" in {op.name for op in program.ops}
 
 
-def test_linear_updates_merge_no_duplicates():
-    program, _ = trained(optax.sgd(optax.linear_schedule(1.0, 0.1, 5)), table(4), LOSSES["several"])
-    assert not {"sort", "scatter-min"} & {op.name for op in program.ops}
-
-
-def test_duplicates_add_up_before_they_meet_a_narrow_table():
-    step = lambda t, ids: t - 2.0**-10 * jax.grad(lambda t: t[ids].sum())(t)
-    program, report = rewritten(step, jnp.ones((ROWS, 4), jnp.bfloat16), jnp.zeros(32, int), tolerance=0)
+@pytest.mark.parametrize(("dtype", "rate"), [(jnp.bfloat16, 2.0**-10), (jnp.float32, 2.0**-26)])
+def test_duplicates_add_up_before_they_meet_the_table(dtype, rate):
+    step = lambda t, ids: t - rate * jax.grad(lambda t: t[ids].sum())(t)
+    program, report = rewritten(step, jnp.ones((ROWS, 4), dtype), jnp.zeros(32, int), tolerance=0)
     assert_by_rows(program, report, 1)
+
+
+def totals(ids, values):
+    return jax.ops.segment_sum(values, ids.ravel(), ROWS)
+
+
+COUNTS = {
+    "summed": lambda ids: totals(ids, jnp.ones((9, 1))),
+    "integers": lambda ids: jnp.bincount(ids.ravel() % ROWS, length=ROWS)[:, None],
+    "compared": lambda ids: (ids.ravel() == jnp.arange(ROWS)[:, None]).sum(1, keepdims=True),
+}
+MEANS = {
+    "replaced": lambda t, sums, n: jnp.where(jnp.isnan(sums / n), t, 0.5 * t + sums / n),
+    "returned": lambda t, sums, n: t + sums / n,
+    "by a reciprocal": lambda t, sums, n: t + jnp.nan_to_num(sums * (1 / n), nan=7.0),
+    "compared": lambda t, sums, n: jnp.where(sums * (1 / n) == 0, t, 2 * t),
+    "guarded": lambda t, sums, n: t + sums / jnp.maximum(n, 1),
+}
+
+
+@pytest.mark.parametrize("counts", COUNTS)
+@pytest.mark.parametrize("use", MEANS)
+def test_the_mean_of_an_empty_segment_is_nan(use, counts):
+    rewritten(lambda t, ids: MEANS[use](t, totals(ids, t[:9]), COUNTS[counts](ids)), table(4), IDS % ROWS)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda g: (g - 1).astype(jnp.uint8).max(),
+        lambda g: (g + 1e10).astype(jnp.int32).min(),
+        lambda g: jnp.arctan2(-g, -1.0).min(),
+        lambda g: lax.div(g.astype(jnp.int32) - 7, 2).max(),
+        lambda g: jnp.round(g + 2.5).min() + lax.round(g + 2.5).min(),
+    ],
+)
+def test_untouched_rows_hold_what_xla_computes(fn):
+    rewritten(lambda t, ids: fn(totals(ids, 1 + t[:9] ** 2)), table(4), IDS)
 
 
 def test_narrow_table_updated_in_a_wider_type():

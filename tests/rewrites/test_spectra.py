@@ -22,7 +22,11 @@ def test_half_a_spectrum_gives_the_same_signal(name, shape):
 
 
 @pytest.mark.parametrize(
-    "jumps", [jnp.angle, jnp.sqrt, jnp.log, lambda z: z**0.3, lambda z: jnp.signbit(z.imag)]
+    "jumps",
+    [
+        *(jnp.angle, jnp.sqrt, jnp.log, jnp.log2, jnp.log10, lambda z: z**0.3),
+        *(lambda z: jnp.signbit(z.imag), lambda z: jnp.arctan(z.real / z.imag)),
+    ],
 )
 def test_a_branch_cut_sees_the_whole_spectrum(jumps):
     """A negative mean lies on the cut."""

@@ -13,7 +13,7 @@ from jaxshard.cost.hardware import Machine
 from jaxshard.ir.layout import Grid
 from jaxshard.ir.tracing import to_jaxpr, to_program
 from jaxshard.rewrites import simplify
-from jaxshard.rules.catalog import STRUCTURAL, Catalog
+from jaxshard.rules.catalog import Catalog, is_structural
 
 MESHES = [(2, 2), (4,), (3, 2), (2,), (3,), (2, 4), (8,)]
 SAMPLE = 10  # choices of one case, in the quick mode
@@ -30,7 +30,7 @@ def drawn(case, seed):
 
 def choices_of(program, mesh):
     catalog = Catalog(Machine.of(FREE_LINKS, Grid.of(mesh)))
-    return list(dict.fromkeys(catalog[op] for op in program.ops if op.name not in STRUCTURAL))
+    return list(dict.fromkeys(catalog[op] for op in program.ops if not is_structural(op)))
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -17,7 +17,6 @@ from rules.shards import LONG, assert_rows_stay_apart
 from support import normal, split_like_one_device
 
 from jaxshard.ir.tracing import ABSORBED
-from jaxshard.rules.catalog import STRUCTURAL
 from jaxshard.rules.rule import RULES
 from jaxshard.rules.unsplit import WHY_NO_RULE
 
@@ -43,7 +42,7 @@ FUNCTIONS = {
 
 def test_each_primitive_has_a_rule_or_a_reason_for_none():
     names = set(subprocess.check_output([sys.executable, "-c", LIST_PRIMITIVES], text=True).split())
-    handled = {*RULES, *STRUCTURAL, *ABSORBED}
+    handled = {*RULES, *ABSORBED, "scan", "while", "cond", "optimization_barrier", "sharding_constraint"}
     assert len(names) > 250
     assert names - handled - WHY_NO_RULE.keys() == set()
     assert handled & WHY_NO_RULE.keys() == set()

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 from support import assert_same, kinds, mesh_of, normal, split_like_one_device
 
 import jaxshard
-from jaxshard.cost.traffic import _transfers
+from jaxshard.cost.traffic import transfers_in
 from jaxshard.ir.layout import Grid
 
 EXPERTS, CAPACITY = 8, 4
@@ -100,7 +100,7 @@ def emitted(step, args, mesh):
         for e in equations(body)
         if e.primitive.name == "dot_general"
     )
-    return flops, Counter(_transfers(body, Grid.of(mesh)))
+    return flops, Counter(transfers_in(body, Grid.of(mesh)))
 
 
 @pytest.mark.parametrize("layer", [by_einsums, by_scatter])

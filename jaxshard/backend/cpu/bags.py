@@ -3,18 +3,20 @@
 The compiler would store the row of every member first, in an array far larger than the caches.
 """
 
-import dataclasses
+import copy
 from collections import Counter
-from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxshard.collectives.blocks import block_of
 from jaxshard.cost.hardware import Machine
 from jaxshard.ir.layout import PENDING
+from jaxshard.ir.regions import Control, Region
 from jaxshard.rules.rule import Work
+from jaxshard.rules.site import Site
 from jaxshard.schedule.cuts import Cut, Cutter
 from jaxshard.schedule.steps import Buffer, Schedule, Step
 
@@ -22,11 +24,36 @@ _ROWS = {"reduce_sum": 0, "scatter-add": 2}  # the operand that holds a row for 
 _BLOCK = 1 << 19  # bytes
 _LEAST_BLOCKS = 4
 
-Chain = dict[Step, Cut]  # in order
+type Chain = dict[Step, Cut]  # in order
+
+
+@dataclass(frozen=True, kw_only=True)
+class SumOverBlocks(Control):
+    """The body takes a block's number last. It adds to the one carry, or else gives that block's part."""
+
+    blocks: int
+    total: jax.ShapeDtypeStruct
+
+    @property
+    def trips(self) -> int:
+        return self.blocks
+
+    def __call__(self, body: Region, *operands: Any) -> list[Any]:  # type: ignore[override]
+        def add_block(number: Any, total: Any) -> Any:
+            if self.carries:
+                return body(*operands[: self.consts], total, number)[0]
+            return total + body(*operands, number)[0]
+
+        first = operands[-1] if self.carries else jnp.zeros(self.total.shape, self.total.dtype)
+        return [lax.fori_loop(jnp.int32(0), jnp.int32(self.blocks), add_block, first)]
 
 
 def bags_in_blocks(schedule: Schedule, machine: Machine) -> Schedule:
-    ends = [step for step in schedule.steps if step.name in _ROWS and _is_large(step)]
+    ends = [
+        step
+        for step in schedule.steps
+        if step.name in _ROWS and isinstance(step.action, Site) and _is_large(step)
+    ]
     if not ends:
         return schedule
     readers = Counter([b for step in schedule.steps for b in step.inputs] + list(schedule.outputs))
@@ -39,10 +66,10 @@ def bags_in_blocks(schedule: Schedule, machine: Machine) -> Schedule:
             count = next((n for n in range(fewest, 8 * fewest) if size % n == 0), 1)
             cutter = Cutter(machine, count, adds=True)
             if count >= _LEAST_BLOCKS and (chain := _chain(end, dim, sole, cutter)):
-                replaced |= {**dict.fromkeys(chain), end: _looped(chain, count)}
+                replaced |= {**dict.fromkeys(chain), end: _looped(chain, cutter)}
                 break
     steps = filter(None, (replaced.get(step, step) for step in schedule.steps))
-    return dataclasses.replace(schedule, steps=tuple(steps))
+    return schedule.with_steps(steps)
 
 
 def _is_large(end: Step) -> bool:
@@ -73,21 +100,18 @@ def _chain(end: Step, dim: int, sole: dict[Buffer, Step], cutter: Cutter) -> Cha
     return dict(reversed(cuts)) if has_lookup else {}
 
 
-def _looped(chain: Chain, count: int) -> Step:
+def _looped(chain: Chain, cutter: Cutter) -> Step:
     *_, end = chain
-    made, (result,) = {step.outputs[0] for step in chain}, end.outputs
-    inputs = tuple(dict.fromkeys(b for step in reversed(chain) for b in step.inputs if b not in made))
-
-    def run(*shards: Any) -> Sequence[Any]:
-        def add_block(number: Any, total: Any) -> Any:
-            held = dict(zip(inputs, shards))
-            block = lambda b, dim: held[b] if b in made or dim < 0 else block_of(held[b], number, count, dim)
-            for step, cut in chain.items():
-                operands = [total if s == PENDING else block(b, s) for b, s in zip(step.inputs, cut.states)]
-                (held[step.outputs[0]],) = cut.run(number, *operands)
-            return total + held[result] if end.name == "reduce_sum" else held[result]
-
-        first = jnp.zeros(result.shape, result.value.dtype) if end.name == "reduce_sum" else shards[0]
-        return [lax.fori_loop(jnp.int32(0), jnp.int32(count), add_block, first)]
-
-    return Step("bags", run, inputs, end.outputs, end.source, end.work)
+    made, last = {step.outputs[0] for step in chain}, chain[end]
+    is_in_place = last.states[0] == PENDING
+    if is_in_place:  # the table that is added to may also be one that is read
+        del chain[end]
+        chain[copy.replace(end, inputs=(total := copy.copy(end.inputs[0]), *end.inputs[1:]))] = last
+        made.add(total)
+    shared = list(dict.fromkeys(buffer for step in chain for buffer in step.inputs if buffer not in made))
+    body = cutter.body(chain, {}, [*shared, total] if is_in_place else shared, end.outputs)
+    control = SumOverBlocks(
+        consts=len(shared), carries=is_in_place, blocks=cutter.count, total=end.outputs[0].struct
+    )
+    inputs = (*shared, *end.inputs[: control.carries])
+    return Step("bags", control, inputs, end.outputs, end.source, bodies=(body,))

@@ -1,7 +1,6 @@
-"""Takes an array apart at offsets that the compiler cannot see.
+"""Takes an array apart at run-time offsets, so that XLA compiles one loop for all equal pieces.
 
-It compiles each distinct fused loop apart. Loops that read equal pieces at constant offsets would all be
-distinct, which doubled the time to compile a training step.
+It compiles each distinct fused loop apart, and with constant offsets every piece's loop would be distinct.
 """
 
 from collections.abc import Sequence
@@ -9,8 +8,6 @@ from typing import Any
 
 import numpy as np
 from jax import lax
-
-from jaxshard.ir.program import Op
 
 _LEAST_PIECES = 4
 
@@ -22,5 +19,5 @@ def split(x: Any, sizes: Sequence[int], axis: int) -> Sequence[Any]:
     return [lax.dynamic_slice_in_dim(x, start, size, axis) for start, size in zip(starts, sizes)]
 
 
-def unstack(op: Op, x: Any, *, axis: int) -> Sequence[Any]:
+def unstack(x: Any, *, axis: int) -> Sequence[Any]:
     return [lax.squeeze(piece, [axis]) for piece in split(x, [1] * x.shape[axis], axis)]

@@ -17,7 +17,7 @@ from jaxshard.rewrites.always.products import swapped_params, swapping
 _SMALL = 1 << 14  # bytes: these fit the nearest cache
 
 
-def transpose(op: Op, x: Any, *, permutation: Sequence[int], is_fusible: bool) -> Sequence[Any]:
+def transpose(x: Any, *, permutation: Sequence[int], is_fusible: bool) -> Sequence[Any]:
     """A product can read its operand transposed, so only a result that others read needs a barrier."""
     is_copied = _copied_bytes(x, permutation)
     return [_apart(lax.transpose(_apart(x, is_copied), permutation), is_copied and is_fusible)]

@@ -84,7 +84,7 @@ def fallbacks(compilation: Compilation) -> tuple[Fallback, ...]:
     if not compilation.problem.machine.grid.names:
         return ()
     return tuple(
-        Fallback(step.name, portable(str(step.source)), sum(buffer.nbytes for buffer in step.inputs))
+        Fallback(str(step.name), portable(str(step.source)), sum(buffer.nbytes for buffer in step.inputs))
         for step in compilation.schedule.every_step()
         if step.site and step.site.rule.is_fallback
     )

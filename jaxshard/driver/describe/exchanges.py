@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from jaxshard.plan.records import Exchange, Span
-from jaxshard.schedule.steps import Step
+from jaxshard.schedule.steps import Blockwise, Step
 
 
 def exchanges(
@@ -12,15 +12,15 @@ def exchanges(
 ) -> tuple[Exchange, ...]:
     counts: Counter[tuple[str, str, tuple[Span, ...]]] = Counter()
     for step, trips in steps:
-        if step.stages:
-            counts[place_of(step), step.reason, tuple(_spans(step, overlaps))] += trips
+        if isinstance(step.action, Blockwise):
+            counts[place_of(step), step.reason, tuple(_spans(step, step.action, overlaps))] += trips
     return tuple(Exchange(source, reason, count, spans) for (source, reason, spans), count in counts.items())
 
 
-def _spans(step: Step, overlaps: bool) -> Iterator[Span]:
+def _spans(step: Step, blocks: Blockwise, overlaps: bool) -> Iterator[Span]:
     """While a block is worked on, the next one's operands come and the last one's results go."""
     clock, block_seconds = 0.0, step.bodies[0].seconds
-    for block, (coming, going) in enumerate(step.stages):
+    for block, (coming, going) in enumerate(blocks.stages):
         working = block_seconds if 1 <= block <= step.trips else 0.0
         start = clock if overlaps else clock + coming + going
         stage = (

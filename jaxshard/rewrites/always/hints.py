@@ -8,12 +8,9 @@ import jax.numpy as jnp
 
 from jaxshard.ir.layout import PENDING
 from jaxshard.ir.program import Op, Program, Value
+from jaxshard.ir.traits import Trait
 from jaxshard.rewrites.rewriting import with_replaced
-from jaxshard.rules import rule_for
-
-_KEEP_SIGNS = ("transpose", "broadcast_in_dim", "squeeze", "slice", "neg", "convert_element_type")
-_MULTIPLY_SIGNS = ("mul", "div", "dot_general")
-_DROP_SIGNS = ("abs", "square")
+from jaxshard.rules.lookup import rule_for
 
 
 def add_hints(program: Program) -> Program:
@@ -51,11 +48,9 @@ def _hides_signs(svd: Op, program: Program) -> bool:
         return False
     for op in program.ops:
         places = [(i, signed[value]) for i, value in enumerate(op.inputs) if value in signed]
-        if not places or op.name in _DROP_SIGNS:
+        if not places or op.has(Trait.EVEN):
             continue
-        if op.name not in (*_KEEP_SIGNS, *_MULTIPLY_SIGNS) or not jnp.issubdtype(
-            op.outputs[0].dtype, jnp.floating
-        ):
+        if not op.has(Trait.ODD) or not jnp.issubdtype(op.outputs[0].dtype, jnp.floating):
             return False
         if op.name == "slice" and (op.params["start_indices"][places[0][1]] or op.params["strides"]):
             return False
@@ -63,7 +58,10 @@ def _hides_signs(svd: Op, program: Program) -> bool:
         if not ways:
             return False
         if len(places) == 1:
-            if ways[0].states[-1] == PENDING:
-                return False
-            signed[op.outputs[0]] = ways[0].states[-1]
+            (i, before), after = places[0], ways[0].states[-1]
+            if after == PENDING or (
+                op.name != "slice" and op.outputs[0].shape[after] != op.inputs[i].shape[before]
+            ):
+                return False  # pairs were summed, or merged with another dimension
+            signed[op.outputs[0]] = after
     return jnp.issubdtype(left.dtype, jnp.floating) and signed.keys().isdisjoint(program.outputs)

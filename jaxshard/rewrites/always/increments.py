@@ -12,6 +12,8 @@ from jaxshard.ir.tracing import inline
 
 def add_in_place(builder: Builder, op: Op) -> Sequence[Value] | None:
     """`x.at[i].set(x[i] + change)` is `x.at[i].add(change)` if no two indices are the same."""
+    if op.name != "scatter" or op.params["update_jaxpr"] is not None:  # `.at[].apply` has a function
+        return None
     table, indices, rows = op.inputs
     total, numbers = _maker(builder, rows, "add", "sub"), op.params["dimension_numbers"]
     drops = op.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP  # so how a stray index read is no matter

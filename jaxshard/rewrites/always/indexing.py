@@ -12,6 +12,7 @@ from jaxshard.ir.builder import Builder
 from jaxshard.ir.program import Op, Value
 from jaxshard.ir.tracing import inline
 from jaxshard.rules.dynamic import known_start
+from jaxshard.rules.indexing import SCATTERS
 from jaxshard.rules.slicing import box_of, splice
 
 
@@ -52,7 +53,7 @@ def static_position(builder: Builder, op: Op) -> Sequence[Value] | None:
 
 def counting_index(builder: Builder, op: Op) -> Sequence[Value] | None:
     """In `x[arange(n), i]`, the first index only pairs rows of `x` with rows of `i`: a batch dimension."""
-    if op.name != "gather" and not op.name.startswith("scatter"):
+    if op.name != "gather" and op.name not in SCATTERS:
         return None
     x, indices, *rows = op.inputs
     numbers, joined = op.params["dimension_numbers"], builder.made_by(indices, "concatenate")

@@ -15,14 +15,12 @@ import numpy as np
 
 from jaxshard.ir.builder import Builder
 from jaxshard.ir.program import Op, Program, Value
-from jaxshard.ir.regions import expected_trips
 from jaxshard.ir.tracing import inline
-from jaxshard.rules.rule import RULES
+from jaxshard.ir.traits import Trait
 
-_HEAVY = {"dot_general", "cholesky", "eigh", "lu", "qr", "svd", "triangular_solve"}
 _LEAST_WEIGHT = 3  # products in a chain; a factorization counts as this many
 
-Lanes = tuple[Op, ...]  # the same operation of each chain
+type Lanes = tuple[Op, ...]  # the same operation of each chain
 
 
 def stack_chains(program: Program) -> Program:
@@ -140,14 +138,14 @@ class _Finder:
 
 def _weight(op: Op) -> int:
     if op.regions:
-        return expected_trips(op) * sum(_weight(inner) for region in op.regions for inner in region.ops)
-    return 0 if op.name not in _HEAVY else 1 if op.name == "dot_general" else _LEAST_WEIGHT
+        return op.control.trips * sum(_weight(inner) for region in op.regions for inner in region.ops)
+    return _LEAST_WEIGHT if op.has(Trait.FACTORIZES) else int(op.name == "dot_general")
 
 
 def _form(op: Op) -> Hashable:
     """Equal for operations that do the same to their operands; None for one that `vmap` might change."""
     has_keys = not all(isinstance(value.dtype, np.dtype) for value in op.inputs)
-    if op.has_effects or has_keys or not (op.regions or op.name in RULES):
+    if has_keys or not op.has(Trait.BATCHABLE):
         return None
     regions = [_region_form(region) for region in op.regions]
     operands = [(value.shape, value.dtype) for value in op.inputs]

@@ -2,30 +2,26 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import cast
 
 import jax.numpy as jnp
 from jax import lax
 
 from jaxshard.ir.builder import Builder
 from jaxshard.ir.program import Op, Program, Value
+from jaxshard.ir.regions import Scan
 from jaxshard.ir.tracing import inline
-from jaxshard.rules.maps import run_map
+from jaxshard.ir.traits import Trait
+from jaxshard.rules.maps import Map, run_map
 from jaxshard.rules.rule import can_be_pending
-
-# The operands through which an operation only adds to a running total.
-_ADDS_TO = {"add": (0, 1), "add_any": (0, 1), "sub": (0,), "scatter-add": (0,), "scatter-sub": (0,)}
 
 
 def independent_trips(builder: Builder, op: Op) -> Sequence[Value] | None:
     """A scan whose carries are counters, or sums that the body never reads, becomes a `map`."""
-    (body,), first, length = op.regions, op.params["consts"], op.params["length"]
-    if (
-        length < 2
-        or op.has_effects
-        or any(inner.name in ("sharding_constraint", "map") for inner in body.walk())
-    ):
+    (body,), scan = op.regions, cast(Scan, op.control)
+    first, end, length, readers = scan.consts, scan.carried.stop, scan.length, defaultdict(list)
+    if length < 2 or not op.has(Trait.PURE):
         return None
-    end, readers = first + op.params["carries"], defaultdict(list)
     for inner in body.ops:
         for position, value in enumerate(inner.inputs):
             readers[value].append((inner, position))
@@ -36,7 +32,7 @@ def independent_trips(builder: Builder, op: Op) -> Sequence[Value] | None:
         return None
 
     def count(start: Value, stride: Value) -> list[Value]:
-        order = -1 if op.params["reverse"] else 1
+        order = -1 if scan.reverse else 1
         steps = lambda a, b: (
             a + b * lax.iota(a.dtype, length)[::order],
             a + b * jnp.asarray(length).astype(a.dtype),
@@ -49,7 +45,8 @@ def independent_trips(builder: Builder, op: Op) -> Sequence[Value] | None:
     inner_body = Program(inputs, body.ops, (*(after for *_, after in sums), *body.outputs[len(carries) :]))
     totals = tuple(Value(start.shape, start.dtype) for start, *_ in sums)
     operands = (*op.inputs[:first], *(counts for counts, _ in counted.values()), *op.inputs[end:])
-    params = {"body": inner_body, "consts": first, "sums": len(sums), "length": length}
+    control = Map(consts=first, length=length, totals=tuple(total.struct for total in totals))
+    params = {"body": inner_body, "control": control}
     found = iter(builder.add(Op("map", params, operands, totals + stacked, run_map, op.source)))
 
     def final(start: Value, before: Value) -> Value:
@@ -61,7 +58,7 @@ def independent_trips(builder: Builder, op: Op) -> Sequence[Value] | None:
     return [*[final(start, before) for start, before, _ in carries], *found]
 
 
-Readers = dict[Value, list[tuple[Op, int]]]
+type Readers = dict[Value, list[tuple[Op, int]]]
 
 
 def _stride(readers: Readers, before: Value, after: Value) -> Value | None:
@@ -80,7 +77,7 @@ def _is_running_sum(readers: Readers, body: Program, value: Value, after: Value)
         if len(readers[value]) != 1 or value in body.outputs:
             return False
         ((op, position),) = readers[value]
-        if position not in _ADDS_TO.get(op.name, ()) or op.outputs[0].shape != value.shape:
+        if position not in op.accumulators or op.outputs[0].shape != value.shape:
             return False
         value = op.outputs[0]
     return not readers[after] and body.outputs.count(after) == 1

@@ -16,11 +16,10 @@ from jaxshard.ir.builder import Builder
 from jaxshard.ir.program import Op, Program, Value
 from jaxshard.ir.source import Source
 from jaxshard.ir.tracing import inline
+from jaxshard.ir.traits import Trait
 from jaxshard.rewrites.by_cost.coordinates import Coordinate, summed, taken
 from jaxshard.rewrites.rewriting import where_named
 
-_MOVES = ("broadcast_in_dim", "transpose")
-_KEEP_ZEROS = ("mul", "and", "convert_element_type", *_MOVES)
 _DEEPEST = 12  # operations between a comparison and the product that uses it
 _MOST_PARTS = 8  # one-hot arrays in a sum, as when a token goes to several experts
 _LEAST_SIZE = 8  # of the hot dimensions together
@@ -81,7 +80,7 @@ class _Index(NamedTuple):
     dims: tuple[int | None, ...]
 
 
-Hot = dict[int, _Index]  # each after those that its index depends on
+type Hot = dict[int, _Index]  # each after those that its index depends on
 
 
 def _hot_parts(builder: Builder, value: Value) -> list[tuple[Value, Hot, Sequence[int]]]:
@@ -118,8 +117,8 @@ def _in_order(hot: Hot) -> Hot:
 
 
 def _hot(builder: Builder, value: Value, depth: int) -> Hot:
-    op = builder.made_by(value, "eq", *_KEEP_ZEROS)
-    if op is None or not depth:
+    op = builder.producers.get(value)
+    if op is None or not depth or not (op.name == "eq" or _keeps_zeros(op)):
         return {}
     if op.name == "eq":
         return _compared(builder, *op.inputs) or _compared(builder, *op.inputs[::-1])
@@ -141,6 +140,11 @@ def _compared(builder: Builder, index: Value, counter: Value) -> Hot:
         return {}
     is_exact = counter.dtype.kind in "iuf" and counter.dtype.itemsize >= 4 and max(counter.shape) < 2**24
     return {dim: found} if is_exact else {}  # a narrow type may hold one number at two places
+
+
+def _keeps_zeros(op: Op) -> bool:
+    """And keeps each dimension as one, so that `_places` can tell where they go."""
+    return op.has(Trait.ELEMENTWISE | Trait.KEEPS_ZEROS) or op.name in ("broadcast_in_dim", "transpose")
 
 
 def _places(op: Op, operand: Value) -> Sequence[int]:
@@ -176,14 +180,15 @@ class _Entries:
 
     def _entry(self, value: Value, at: Sequence[Coordinate], depth: int) -> Value:
         """Arrays with all of the hot dimensions are the large ones, so those are computed only at `at`."""
-        op = self.builder.made_by(value, "dot_general", "eq", *_KEEP_ZEROS)
+        op = self.builder.producers.get(value)
+        is_pointwise = op is not None and (op.name in ("dot_general", "eq") or _keeps_zeros(op))
         indexed = sum(isinstance(place, Value) and size > 1 for place, size in zip(at, value.shape))
-        if op is None or indexed < self._hot_count or not depth:
+        if op is None or not is_pointwise or indexed < self._hot_count or not depth:
             return taken(self.builder, self.source, value, at, self.space)
         if op.name == "dot_general":
             return self._entry_of_product(op, at)
         operands = tuple(self._entry(x, [at[dim] for dim in _places(op, x)], depth - 1) for x in op.inputs)
-        if op.name in _MOVES:
+        if op.has(Trait.REARRANGES):
             return operands[0]
         entry = Value(self.space, value.dtype)
         return self.builder.add(dataclasses.replace(op, inputs=operands, outputs=(entry,)))[0]

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from jaxshard.ir.builder import Builder
 from jaxshard.ir.program import Value
 from jaxshard.ir.source import Source
-from jaxshard.rules.elementwise import ELEMENTWISE
+from jaxshard.ir.traits import Trait
 
 _DEEPEST = 64  # operations, to stay within Python's stack
 
@@ -41,8 +41,10 @@ class Reindexer[Change: Hashable]:
         return self._known[value, changes]
 
     def _of_operands(self, value: Value, changes: tuple[Change | None, ...]) -> Value | None:
-        op = self.builder.made_by(value, "broadcast_in_dim", *ELEMENTWISE)
-        if op is None or len(op.outputs) > 1 or self._depth > _DEEPEST or self.is_leaf(value, changes):
+        op = self.builder.producers.get(value)
+        if op is None or not (op.name == "broadcast_in_dim" or op.has(Trait.ELEMENTWISE)):
+            return None
+        if len(op.outputs) > 1 or self._depth > _DEEPEST or self.is_leaf(value, changes):
             return None
 
         def operand(x: Value) -> Value:

@@ -12,13 +12,11 @@ from jax import lax
 
 from jaxshard.ir.builder import Builder
 from jaxshard.ir.program import Op, Value
+from jaxshard.ir.source import Source
 from jaxshard.ir.tracing import inline
+from jaxshard.ir.traits import Trait
 from jaxshard.rewrites.by_cost.fourier import is_one_long_signal
 from jaxshard.rewrites.by_cost.reindexing import Reindexer
-
-# On the real axis these jump with the sign of the imaginary part's zero, which conjugation changes.
-_SEE_SIGNS = ("atan2", "bitcast_convert_type")
-_COMPLEX_CUTS = ("sqrt", "rsqrt", "log", "log1p", "pow", "asin", "acos", "atan", "asinh", "acosh", "atanh")
 
 
 class _Frequencies(NamedTuple):
@@ -46,14 +44,23 @@ def halve_spectrum(builder: Builder, op: Op) -> Sequence[Value] | None:
 
 
 class _Halves(Reindexer[_Frequencies]):
-    has_real_signal = False
+    def __init__(self, builder: Builder, source: Source) -> None:
+        super().__init__(builder, source)
+        self.has_real_signal = False
+        self._conjugated: set[Value] = set()  # made from a spectrum, by operations that keep signs
+        for op in builder.ops:
+            if op.name == "fft" or not (self._conjugated.isdisjoint(op.inputs) or _drops_signs(op)):
+                self._conjugated.update(op.outputs)
 
     def size(self, change: _Frequencies) -> int:
         return change.count
 
     def is_leaf(self, value: Value, changes: tuple[_Frequencies | None, ...]) -> bool:
-        cuts = _COMPLEX_CUTS if jnp.issubdtype(value.dtype, jnp.complexfloating) else ()
-        return self.builder.made_by(value, *_SEE_SIGNS, *cuts) is not None
+        """Conjugation changes the signs of zeros, so whatever may see those takes the whole spectrum."""
+        op = self.builder.producers[value]
+        is_blind = op.traits & (Trait.NO_BRANCH_CUT | Trait.REARRANGES)
+        seen = op.inputs[1:] if op.name == "div" else op.inputs  # a dividend of zero gives zero
+        return not is_blind and not self._conjugated.isdisjoint(seen)
 
     def at_leaf(self, value: Value, changes: tuple[_Frequencies | None, ...]) -> Value:
         if found := self._of_real_signal(value, changes):
@@ -88,3 +95,7 @@ class _Halves(Reindexer[_Frequencies]):
             return found.conj() if changes[-1].is_negated else found
 
         return inline(self.builder, forward.source, half, cast.inputs[0])[0]
+
+
+def _drops_signs(op: Op) -> bool:
+    return op.has(Trait.EVEN) and jnp.issubdtype(op.outputs[0].dtype, jnp.floating)

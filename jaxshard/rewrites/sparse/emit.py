@@ -14,7 +14,6 @@ from jaxshard.ir.builder import Builder
 from jaxshard.ir.program import Op, Value
 from jaxshard.ir.source import Source
 from jaxshard.ir.tracing import inline
-from jaxshard.rewrites.sparse.linear import linear_terms
 from jaxshard.rewrites.sparse.lookups import Lookup, add_rows, read_rows, write_rows
 from jaxshard.rewrites.sparse.merging import assign_slots
 from jaxshard.rewrites.sparse.rowwise import is_rowwise, on_rows, row_operands
@@ -59,26 +58,13 @@ class Emitter:
         return inline(self.builder, source, fn, *map(self.dense, operands))[0]
 
     def _update(self, op: Op, base: Value, lookups: Lookups) -> Value:
-        change = self._added(op, base)
+        """Duplicates add up before they meet the row, which would round small ones away one by one."""
+        change, rows = self._added(op, base), self._merge(lookups)
         if change is None:
-            rows = self._merge(lookups)
             return self._call(op.source, write_rows, base, rows.ids, self._rows_of(op.outputs[0], rows))
-        # A narrow table would round away, one by one, the duplicates whose sum it can hold.
-        terms = linear_terms(change, self.analysis, self._call) if base.dtype.itemsize >= 4 else None
-        if terms is not None and len(terms) == 1:
-            ((lookup, updates),) = terms.items()
-            return self._call(op.source, lookup.add_to, base, lookup.indices, self._signed(op, updates))
-        if terms is not None and all(lookup.adds_whole_rows for lookup in terms):
-            # One scatter, since the first of several need not wait for every read of the old table.
-            listed = lambda *xs: jnp.concatenate([x.reshape(-1, *base.shape[1:]) for x in xs])
-            ids, added = self._ids(tuple(terms)), self._call(op.source, listed, *terms.values())
-        else:
-            rows = self._merge(lookups)
-            ids, added = rows.ids, self._rows_of(change, rows)
-        return self._call(op.source, add_rows, base, ids, self._signed(op, added))
-
-    def _signed(self, op: Op, added: Value) -> Value:
-        return self._call(op.source, lax.neg, added) if op.name == "sub" else added
+        added = self._rows_of(change, rows)
+        signed = self._call(op.source, lax.neg, added) if op.name == "sub" else added
+        return self._call(op.source, add_rows, base, rows.ids, signed)
 
     def _ids(self, lookups: Lookups) -> Value:
         listed = lambda *xs: jnp.concatenate([lookup.ids(x) for lookup, x in zip(lookups, xs)])
@@ -86,14 +72,14 @@ class Emitter:
 
     def _added(self, op: Op, base: Value) -> Value | None:
         """What `op` adds to `base`, or takes from it, if that is zero outside the rows."""
-        if op.name not in ("add", "add_any", "sub") or base not in op.inputs[: 1 if op.name == "sub" else 2]:
+        if not any(op.inputs[position] is base for position in op.accumulators):
             return None
         change = op.inputs[op.inputs[0] is base]
         return change if self.analysis.is_sparse(change) and change.shape == base.shape else None
 
     def _reduce(self, op: Op) -> Value:
         (operand,) = op.inputs
-        fill, rows = self.analysis.fill(operand), self._merge(self.analysis.facts[operand].lookups)
+        fill, rows = self.analysis.fill(operand).number, self._merge(self.analysis.facts[operand].lookups)
         assert fill is not None
 
         def reduce(ids: jax.Array, values: jax.Array) -> Any:

@@ -28,14 +28,6 @@ class Lookup:
         return self.indices.size // len(self.dimensions.scatter_dims_to_operand_dims)
 
     @property
-    def adds_whole_rows(self) -> bool:
-        """Whether `updates` is a row for each id, in the order of the ids."""
-        columns, ndim = self.op.outputs[0].shape[1:], self.updates.ndim
-        first = ndim - len(columns)
-        whole = lax.ScatterDimensionNumbers(tuple(range(first, ndim)), (0,), (0,))
-        return self.dimensions == whole and self.updates.shape[first:] == columns
-
-    @property
     def _component(self) -> int:
         return self.dimensions.scatter_dims_to_operand_dims.index(0)
 
@@ -48,10 +40,6 @@ class Lookup:
             return jnp.clip(ids, 0, last).astype(jnp.int32)
         return jnp.where((ids >= 0) & (ids <= last), ids.astype(jnp.int32), rows)
 
-    def add_to(self, table: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
-        mode = "clip" if self.clips else "drop"
-        return lax.scatter_add(table, _vectors(indices), updates, self.dimensions, mode=mode)
-
     def add_to_slots(
         self, rows: jax.Array, slots: jax.Array, indices: jax.Array, updates: jax.Array
     ) -> jax.Array:
@@ -60,7 +48,7 @@ class Lookup:
         slots = slots.reshape(*indices.shape[:-1], 1)
         if indices.shape[-1] > 1:
             slots = jnp.where(jnp.arange(indices.shape[-1]) == self._component, slots, indices)
-        return self.add_to(rows, slots, updates)
+        return lax.scatter_add(rows, slots, updates, self.dimensions, mode="clip" if self.clips else "drop")
 
 
 def _vectors(indices: jax.Array) -> jax.Array:

@@ -6,26 +6,26 @@ from dataclasses import dataclass, field
 import jax.numpy as jnp
 import numpy as np
 
+from jaxshard.ir.constants import fill_of, is_zero
 from jaxshard.ir.program import Op, Value
+from jaxshard.ir.traits import Trait
+from jaxshard.rewrites.sparse.fills import Fill, fill_given, is_safe_divisor, operand_given_back
 from jaxshard.rewrites.sparse.lookups import Lookup, as_lookup
-from jaxshard.rewrites.sparse.rowwise import REDUCTIONS, fill_of, is_rowwise, is_zero, result_fill
+from jaxshard.rewrites.sparse.rowwise import is_rowwise
 
 # An id costs several passes over its row, and often a trip between devices.
 ROWS_PER_ID = 4
 
-# A gradient is followed through these, whatever its shape, to say which table it leaves dense.
-_MOVES = {"reshape", "transpose", "slice", "split", "concatenate", "pad"}
-
-Lookups = tuple[Lookup, ...]
-Obstacle = tuple[Op, str]  # an operation, and what it does that needs all rows
+type Lookups = tuple[Lookup, ...]
+type Obstacle = tuple[Op, str]  # an operation, and what it does that needs all rows
 
 
 @dataclass(frozen=True)
 class Untouched:
-    """Outside the rows of `lookups` a value holds the number `fill`, or equals `base`, or is unknown."""
+    """Outside the rows of `lookups` a value holds `fill`, or equals `base`, or is unknown."""
 
     lookups: Lookups
-    fill: np.ndarray | None = None
+    fill: Fill = field(default_factory=Fill)
     base: Value | None = None
     obstacle: Obstacle | None = None  # the first reason why a table made from it might be dense
 
@@ -52,10 +52,12 @@ class Analysis:
         if is_rowwise(op) and self._keeps_rows(op):
             self._record(op, self._rowwise(op))
             return
+        # A gradient is followed through plain moves, whatever its shape, to say which table it leaves dense.
+        is_move = op.has(Trait.COPIES) and len({value.dtype for value in op.inputs}) == 1
         for operand in filter(self.facts.__contains__, op.inputs):
             whole = Untouched((), obstacle=self._obstacle(op, "needs the whole table"))
             for result in op.outputs:
-                if result.shape == operand.shape or (op.name in _MOVES and result.ndim):
+                if result.shape == operand.shape or (is_move and result.ndim):
                     self.facts[result] = whole
 
     def root(self, value: Value) -> Value:
@@ -67,28 +69,28 @@ class Analysis:
     def updates_an_input(self, value: Value) -> bool:
         return self.root(value) not in self.producers
 
-    def fill(self, value: Value) -> np.ndarray | None:
+    def fill(self, value: Value) -> Fill:
         fact = self.facts.get(value)
-        return fill_of(value, self.producers) if fact is None else fact.fill
+        return Fill(fill_of(value, self.producers)) if fact is None else fact.fill
 
     def is_sparse(self, value: Value) -> bool:
-        return value in self.facts and is_zero(self.facts[value].fill)
+        return value in self.facts and is_zero(self.facts[value].fill.number)
 
     def reduces_by_rows(self, op: Op) -> bool:
-        if op.name not in REDUCTIONS or 0 not in op.params["axes"] or op.inputs[0] not in self.facts:
+        if not op.has(Trait.REDUCES) or 0 not in op.params["axes"] or op.inputs[0] not in self.facts:
             return False
-        fill = self.facts[op.inputs[0]].fill
-        return is_zero(fill) if op.name == "reduce_sum" else fill is not None
+        fill = self.facts[op.inputs[0]].fill.number
+        return is_zero(fill) if op.name == "reduce_sum" else op.has(Trait.IDEMPOTENT) and fill is not None
 
     def _visit_lookup(self, op: Op) -> bool:
         table, lookup = op.inputs[0], as_lookup(op)
-        if lookup is None or not is_zero(self.fill(table)):
+        if lookup is None or not is_zero(self.fill(table).number):
             return False
         earlier = self.facts[table].lookups if table in self.facts else ()
         if earlier and op.name != "scatter-add":
             return False
         self.lookups[op.outputs[0]] = lookup
-        self._record(op, Untouched((*earlier, lookup), fill=np.zeros((), table.dtype)))
+        self._record(op, Untouched((*earlier, lookup), Fill(np.zeros((), table.dtype))))
         return True
 
     def _keeps_rows(self, op: Op) -> bool:
@@ -110,10 +112,10 @@ class Analysis:
         facts = [self.facts[value] for value in op.inputs if value in self.facts]
         lookups = joined(fact.lookups for fact in facts if fact.base is None)
         fills = [self.fill(value) for value in op.inputs]
-        if lookups and (fill := fill_given(op, fills)) is not None:
-            return Untouched(lookups, fill=fill)
+        if lookups and (fill := self._fill(op, fills)).number is not None:
+            return Untouched(lookups, fill)
         obstacle = self._obstacle(op, "changes rows that were not looked up")
-        if lookups and (base := _operand_given_back(op, fills)) is not None:
+        if lookups and (base := operand_given_back(op, fills)) is not None:
             return Untouched(lookups, base=base, obstacle=obstacle)
         if (base := self._common_base(op)) is not None:
             drafts = [value for value in op.inputs if value in self.facts and value is not base]
@@ -121,6 +123,11 @@ class Analysis:
             lookups = joined(self._lookups_since(base, value) for value in drafts)
             return Untouched(lookups, base=base, obstacle=obstacle)
         return Untouched(lookups, obstacle=obstacle)
+
+    def _fill(self, op: Op, fills: list[Fill]) -> Fill:
+        if op.outputs[0].shape[0] in self.forced_heights:  # its other rows are not there to turn into NaN
+            return Fill(fill_given(op, fills, may_divide=True).number)
+        return fill_given(op, fills, op.name == "div" and is_safe_divisor(op.inputs[1], self.producers))
 
     def _common_base(self, op: Op) -> Value | None:
         """Sees through `where(finite, new, old)`, and through an update made in a wider type."""
@@ -153,41 +160,6 @@ class Analysis:
         facts = [self.facts[v] for v in op.inputs if v in self.facts and not self.updates_an_input(v)]
         facts.sort(key=lambda fact: fact.base is not None)
         return next((fact.obstacle for fact in facts if fact.obstacle), (op, reason))
-
-
-def fill_given(op: Op, fills: list[np.ndarray | None]) -> np.ndarray | None:
-    """The number in every element of the result, given that of each operand where it is known."""
-    known = [fill for fill in fills if fill is not None]
-    if len(known) == len(fills):
-        if (fill := result_fill(op, known)) is not None:
-            return fill
-    elif op.name == "select_n":
-        which, first, *others = fills
-        if which is not None:
-            return fills[1 + _chosen(op, which)]
-        return first if first is not None and all(fill == first for fill in others) else None
-    # The one liberty taken: 0 * inf and 0 / 0 count as 0.
-    dtype = op.outputs[0].dtype
-    dividend = fills[:1] if jnp.issubdtype(dtype, jnp.inexact) else []
-    absorbing = {"mul": fills, "and": fills, "div": dividend}.get(op.name, ())
-    return np.zeros((), dtype) if any(map(is_zero, absorbing)) else None
-
-
-def _operand_given_back(op: Op, fills: list[np.ndarray | None]) -> Value | None:
-    result, neutral = op.outputs[0], {"add": 0, "add_any": 0, "sub": 0, "mul": 1, "div": 1}.get(op.name)
-    if op.name == "select_n" and fills[0] is not None:
-        operand = op.inputs[1 + _chosen(op, fills[0])]
-    elif neutral is not None and fills[1] == neutral:
-        operand = op.inputs[0]
-    elif neutral is not None and fills[0] == neutral and op.name not in ("sub", "div"):
-        operand = op.inputs[1]
-    else:
-        return None
-    return operand if (operand.shape, operand.dtype) == (result.shape, result.dtype) else None
-
-
-def _chosen(select: Op, which: np.ndarray) -> int:
-    return min(max(int(which), 0), len(select.inputs) - 2)
 
 
 def _undoes(narrowing: Op, widening: Op) -> bool:

@@ -4,10 +4,10 @@ import dataclasses
 from collections import defaultdict
 from dataclasses import dataclass
 
+from jaxshard.ir.lineage import successors
 from jaxshard.ir.program import Op, Program, Value
 from jaxshard.rewrites.sparse.emit import Emitter
 from jaxshard.rewrites.sparse.lookups import as_lookup
-from jaxshard.rewrites.sparse.successors import find_successors
 from jaxshard.rewrites.sparse.untouched import Analysis, Obstacle, Untouched
 
 
@@ -25,10 +25,9 @@ def update_by_rows(program: Program) -> tuple[Program, tuple[RowUpdate, ...]]:
     if not _has_lookup(program):
         return program, ()
     rewritten, analysis = _rewrite(program)
-    found = find_successors(program, analysis)
-    return rewritten, tuple(
-        _report(table, found[table], analysis) for table in program.inputs if table in found
-    )
+    reached = [j for j, result in enumerate(program.outputs) if result in analysis.facts]
+    pairs = sorted((i, j) for j, i in successors(program, range(len(program.inputs)), reached).items())
+    return rewritten, tuple(_report(program.inputs[i], program.outputs[j], analysis) for i, j in pairs)
 
 
 def _has_lookup(program: Program) -> bool:
@@ -60,18 +59,18 @@ def _rewrite_regions(op: Op, outer: Analysis) -> Op:
     """Also tells `outer` which results of the loop or branch are its operands updated by rows."""
     if not any(map(_has_lookup, op.regions)):
         return op
-    first_body = 1 if op.name == "while" else 0
-    regions = list(op.regions[:first_body])
+    control, regions = op.control, list(op.regions[: op.control.tests])
     bases: defaultdict[Value, set[Value | None]] = defaultdict(set)
     obstacles: dict[Value, Obstacle] = {}
-    for body in op.regions[first_body:]:
-        operand = dict(zip(reversed(body.inputs), reversed(op.inputs)))
-        carried = _carried(op, body)
+    for body in control.bodies(op.regions):
+        operand = dict(zip(body.inputs, control.entering(op.inputs)))
+        carried = dict(zip(body.inputs[control.consts :], body.outputs[: control.carries]))
         region, inner = _rewrite(body)
         regions.append(region)
-        for output, result in zip(op.outputs[: op.params.get("carries")], body.outputs):
+        unstacked = op.outputs if control.length is None else op.outputs[: control.carries]
+        for output, result in zip(unstacked, body.outputs):
             root = inner.root(result)
-            is_in_place = op.name == "cond" or carried.get(root) is result
+            is_in_place = not control.carries or carried.get(root) is result
             bases[output].add(operand.get(root) if is_in_place else None)
             if result in inner.facts:
                 within = None if root in operand else inner.facts[result].obstacle
@@ -80,9 +79,3 @@ def _rewrite_regions(op: Op, outer: Analysis) -> Op:
         base = bases[output].pop() if len(bases[output]) == 1 else None
         outer.facts[output] = Untouched((), base=base, obstacle=obstacle)
     return op if tuple(regions) == op.regions else dataclasses.replace(op, regions=tuple(regions))
-
-
-def _carried(op: Op, body: Program) -> dict[Value, Value]:
-    if op.name == "cond":
-        return {}
-    return dict(zip(body.inputs[op.params["consts"] :], body.outputs[: op.params.get("carries")]))

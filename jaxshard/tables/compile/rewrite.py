@@ -104,7 +104,7 @@ class Shortening:
             self.counts[handle] = self.counts.get(handle, 0) + int(np.prod(access.indices.shape[:-1]))
         self._refuse_late_ids()
         indices = [access.indices for _, access in self._accesses]
-        feeding = host.needed_for(program.ops, indices)[1]
+        feeding = host.involved_in(program.ops, indices)
         early = set(program.inputs) - uses.tables.keys()
         self._exact = host.exact_values(program.ops, feeding.intersection(wide), early)
         short = _Shortener(uses, dict.fromkeys(uses.tables.values(), 1)).run(program, outputs, self._exact)

@@ -9,16 +9,18 @@ from jax import lax
 
 from jaxshard.errors import ShardingError
 from jaxshard.ir.builder import Builder
+from jaxshard.ir.constants import is_zero
+from jaxshard.ir.lineage import origins_of
 from jaxshard.ir.program import Op, Program, Value
 from jaxshard.ir.tracing import inline
 from jaxshard.rewrites.rewriting import rewrite
-from jaxshard.rewrites.sparse.rowwise import is_rowwise, is_zero, row_operands
-from jaxshard.rewrites.sparse.successors import ancestors
-from jaxshard.rewrites.sparse.untouched import Analysis, fill_given
+from jaxshard.rewrites.sparse.fills import Fill, fill_given
+from jaxshard.rewrites.sparse.rowwise import is_rowwise, row_operands
+from jaxshard.rewrites.sparse.untouched import Analysis
+from jaxshard.rules.indexing import SCATTERS
 from jaxshard.tables.runtime.handle import Handle
 
 READS = ("gather", "dynamic_slice")
-_WRITES = ("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ def access_of(op: Op) -> Access | None:
     if op.name in ("dynamic_slice", "dynamic_update_slice"):
         window = op.outputs[0] if op.name == "dynamic_slice" else op.inputs[1]
         return Access(op.inputs[-window.ndim], None, False) if window.shape[:1] == (1,) else None
-    if op.name != "gather" and op.name not in _WRITES:
+    if op.name != "gather" and op.name not in SCATTERS:
         return None
     window_dims, dropped, indexed, *_ = op.params["dimension_numbers"]
     rows = op.outputs[0] if op.name == "gather" else op.inputs[2]
@@ -65,8 +67,8 @@ def unwrapped(program: Program, tables: Mapping[Value, Handle]) -> Program:
         if not is_rowwise(op) or op.outputs[0].shape[0] not in heights:
             return None
         known = [fills[value] if value in fills else builder.fill_of(value) for value in op.inputs]
-        fills[op.outputs[0]] = fill_given(op, known)
-        for i in {"add": (0, 1), "sub": (0,)}.get(op.name, ()):
+        fills[op.outputs[0]] = fill_given(op, list(map(Fill, known)), may_divide=True).number
+        for i in op.accumulators:
             # A computed zero may be 0 * NaN, so it is dropped only where it would change a table.
             is_plain = i == 0 and is_zero(builder.fill_of(op.inputs[1]))
             is_spared = op.inputs[i] in tables and is_zero(known[1 - i])
@@ -87,6 +89,8 @@ class Uses:
         # Values made from no array of their height, such as gradients, with the writes that they hold.
         self._loose: dict[Value, frozenset[Op]] = {}
         self._claimed: dict[Handle, set[Op]] = {handle: set() for handle in tables.values()}
+        origins = origins_of(program, {i for i, value in enumerate(program.inputs) if value in tables})
+        self._sources = {new: [program.inputs[i] for i in old] for new, old in zip(program.outputs, origins)}
         for op in program.ops:
             self.analysis.visit(op)
             self._visit(op)
@@ -111,7 +115,7 @@ class Uses:
         is_alike = lambda v: (
             self.tables.get(v) is self.tables[origin] and (v.shape, v.dtype) == (result.shape, result.dtype)
         )
-        candidates = [value for value, _ in ancestors(root, self.analysis) if is_alike(value)]
+        candidates = list(filter(is_alike, self._sources[result]))
         table = paired if paired in candidates else next(iter(candidates), None)
         if table is not None and self.tables[origin].lazy:
             return table

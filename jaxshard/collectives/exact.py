@@ -1,5 +1,9 @@
-"""Maxima and minima across devices that keep NaN, which `lax.pmax` and `lax.pmin` drop on CPU."""
+"""Reductions across devices that change no bit: they go through integers.
 
+On floats, `lax.pmax` drops NaN on CPU, and `lax.psum` loses the sign of zero, subnormals and NaNs' payloads.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,6 +12,19 @@ import numpy as np
 from jax import lax
 
 from jaxshard.collectives.rounds import AxisName
+
+
+def as_bits(total: Callable[[Any], jax.Array], x: Any) -> jax.Array:
+    """`total`, a sum across devices, of an array in which only one device's bits of each element are set."""
+    x = jnp.asarray(x)
+    if jnp.issubdtype(x.dtype, jnp.complexfloating):
+        parts = as_bits(total, jnp.stack([x.real, x.imag], -1))
+        return lax.complex(parts[..., 0], parts[..., 1])
+    if not jnp.issubdtype(x.dtype, jnp.floating) or jnp.finfo(x.dtype).bits < 8:
+        return total(x).astype(x.dtype)
+    word = np.uint32 if x.dtype.itemsize >= 4 else np.uint8  # GPUs would send 16-bit integers as 32-bit ones
+    summed = total(jnp.atleast_1d(x).view(word)).view(x.dtype)
+    return summed if x.ndim else summed[0]
 
 
 def exact_pmax(x: Any, axis_name: AxisName) -> jax.Array:

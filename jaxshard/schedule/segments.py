@@ -1,4 +1,4 @@
-"""Finds the steps around a collective that can run block by block."""
+"""Finds a *segment*: the steps around a collective that can run block by block."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from jaxshard.schedule.steps import Buffer, Step
 
 
 @dataclass
-class Region:
+class Segment:
     axes: Axes
     cutter: Cutter
     arrivals: list[Step] = field(default_factory=list)  # collectives that join the cut dimension
@@ -24,7 +24,7 @@ class Region:
         return [*self.arrivals, *self.cuts, *self.departures]
 
     def cut(self, step: Step, dims: dict[int, int], stripes: int = 1) -> Cut | None:
-        """Along the region's axes devices are on different blocks, so its work must not communicate there."""
+        """Along its axes devices are on different blocks, so its work must not communicate there."""
         if any(axis in self.axes for transfer in step.transfers for axis in transfer.axes):
             return None
         return self.cutter.cut(step, dims, stripes)
@@ -35,62 +35,65 @@ def is_heavy(step: Step) -> bool:
     return step.site is not None and step.work is Work.KERNEL and step.site.rule.flops > 0
 
 
-def after_arrival(steps: Sequence[Step], hop: Hop, kinds: Collection[str], cutter: Cutter) -> Region:
-    """The region that `steps[0]`, which is `hop`, feeds. Only collectives of these `kinds` go in steps."""
-    region = Region(hop.axes, cutter, arrivals=[steps[0]])
-    if not is_even(steps[0], hop.joined_dim, region):
-        return Region(hop.axes, cutter)
-    return _grown(region, {steps[0].outputs[0]: hop.joined_dim}, steps[1:], kinds)
+def after_arrival(steps: Sequence[Step], hop: Hop, kinds: Collection[str], cutter: Cutter) -> Segment:
+    """The segment that `steps[0]`, which is `hop`, feeds. Only collectives of these `kinds` go in steps."""
+    segment = Segment(hop.axes, cutter, arrivals=[steps[0]])
+    if not is_even(steps[0], hop.joined_dim, segment):
+        return Segment(hop.axes, cutter)
+    return _grown(segment, {steps[0].outputs[0]: hop.joined_dim}, steps[1:], kinds)
 
 
-def before_departure(steps: Sequence[Step], hop: Hop, kinds: Collection[str], cutter: Cutter) -> Region:
-    """The region from the nearest heavy step to `steps[-1]`, which is `hop`."""
-    region, wanted = Region(hop.axes, cutter), {steps[-1].inputs[0]: hop.split_dim}
+def before_departure(steps: Sequence[Step], hop: Hop, kinds: Collection[str], cutter: Cutter) -> Segment:
+    """The segment from the nearest heavy step to `steps[-1]`, which is `hop`."""
+    segment, wanted = Segment(hop.axes, cutter), {steps[-1].inputs[0]: hop.split_dim}
     for i in range(len(steps) - 2, -1, -1):
         step, operands = steps[i], len(steps[i].inputs)
         dims = {operands + j: wanted.pop(b) for j, b in enumerate(step.outputs) if b in wanted}
-        if dims and not step.has_effects and (cut := region.cut(step, dims)) and cut.stripes == (1, 1):
+        if dims and not step.has_effects and (cut := segment.cut(step, dims)) and cut.stripes == (1, 1):
             if is_heavy(step):
-                region.cuts[step] = cut
-                return _grown(region, dict(zip(step.outputs, cut.states[operands:])), steps[i + 1 :], kinds)
+                segment.cuts[step] = cut
+                return _grown(segment, dict(zip(step.outputs, cut.states[operands:])), steps[i + 1 :], kinds)
             wanted.update({b: state for b, state in zip(step.inputs, cut.states) if state >= 0})
         if not wanted:
             break
-    return region
+    return segment
 
 
-def _grown(region: Region, dims: dict[Buffer, int], steps: Sequence[Step], kinds: Collection[str]) -> Region:
+def _grown(
+    segment: Segment, dims: dict[Buffer, int], steps: Sequence[Step], kinds: Collection[str]
+) -> Segment:
     """`dims` has the cut dimension of each buffer that comes in blocks."""
     late = {buffer for buffer, state in dims.items() if state < 0}  # known only when every block is done
     offered: dict[Buffer, tuple[Step, int]] = {}  # further arrivals, which nothing has read yet
     stripes: dict[Buffer, int] = {}
     for step in steps:
         if step.has_effects:
-            region.obstacle = region.obstacle or step
+            segment.obstacle = segment.obstacle or step
             break
         if not late.isdisjoint(step.inputs):
             if not dims.keys().isdisjoint(step.inputs):
-                region.obstacle = region.obstacle or step
+                segment.obstacle = segment.obstacle or step
             late.update(step.outputs)
             continue
-        hop = step.hop if step.hop and step.hop.kind in kinds and step.hop.axes == region.axes else None
+        hop = step.hop if step.hop and step.hop.kind in kinds and step.hop.axes == segment.axes else None
+        hop = None if hop and hop.is_exact else hop  # a ring would add its parts as floats
         unread = {buffer: offered.pop(buffer) for buffer in step.inputs if buffer in offered}
         known = {i: dims[buffer] for i, buffer in enumerate(step.inputs) if buffer in dims}
         striped = {stripes.get(step.inputs[i], 1) for i in known}
         if not known:
-            if hop and hop.kind != "psum_scatter" and is_even(step, hop.joined_dim, region):
+            if hop and hop.kind != "psum_scatter" and is_even(step, hop.joined_dim, segment):
                 offered[step.outputs[0]] = step, hop.joined_dim
         elif hop and hop.kind != "all_gather" and known[0] == hop.split_dim and striped == {1}:
             late.update(step.outputs)
-            if is_even(step, hop.split_dim, region):
-                region.departures.append(step)
-        elif len(striped) == 1 and (cut := region.cut(step, known, *striped)):
-            region.cuts[step] = cut
+            if is_even(step, hop.split_dim, segment):
+                segment.departures.append(step)
+        elif len(striped) == 1 and (cut := segment.cut(step, known, *striped)):
+            segment.cuts[step] = cut
             for buffer, (arrival, dim) in unread.items():
                 if striped == {1} and all(
                     state == dim for b, state in zip(step.inputs, cut.states) if b is buffer
                 ):
-                    region.arrivals.append(arrival)
+                    segment.arrivals.append(arrival)
                     dims[buffer] = dim
             for buffer, state in zip(step.outputs, cut.states[len(step.inputs) :]):
                 if state < 0:
@@ -98,24 +101,24 @@ def _grown(region: Region, dims: dict[Buffer, int], steps: Sequence[Step], kinds
                 else:
                     dims[buffer], stripes[buffer] = state, cut.stripes[1]
         else:
-            region.obstacle = region.obstacle or step
+            segment.obstacle = segment.obstacle or step
             late.update(step.outputs)
-    return _trimmed(region)
+    return _trimmed(segment)
 
 
-def is_even(step: Step, dim: int, region: Region) -> bool:
+def is_even(step: Step, dim: int, segment: Segment) -> bool:
     """Whether a collective's blocks along `dim` hold no padding."""
-    buffers, grid = (step.inputs[0], step.outputs[0]), region.cutter.machine.grid
+    buffers, grid = (step.inputs[0], step.outputs[0]), segment.cutter.machine.grid
     return all(b.value.shape[dim] % grid.count(b.layout.dims[dim]) == 0 for b in buffers)
 
 
-def _trimmed(region: Region) -> Region:
+def _trimmed(segment: Segment) -> Segment:
     """Light steps that lead to no heavy one and no departure do better on whole arrays."""
-    needed = {step.inputs[0] for step in region.departures}
-    for step in reversed(list(region.cuts)):
+    needed = {step.inputs[0] for step in segment.departures}
+    for step in reversed(list(segment.cuts)):
         if is_heavy(step) or not needed.isdisjoint(step.outputs):
             needed.update(step.inputs)
         else:
-            del region.cuts[step]
-    region.arrivals = [step for step in region.arrivals if step.outputs[0] in needed]
-    return region
+            del segment.cuts[step]
+    segment.arrivals = [step for step in segment.arrivals if step.outputs[0] in needed]
+    return segment

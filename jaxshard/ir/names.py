@@ -1,0 +1,34 @@
+"""Gives each primitive a name that no other primitive has, so that a name may stand for it everywhere."""
+
+import functools
+import sys
+
+from jax.extend import core
+
+
+class ForeignName(str):
+    """Of a primitive that is not JAX's. It prints as the primitive's name, but equals only itself."""
+
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __ne__(self, other: object) -> bool:
+        return self is not other
+
+
+@functools.cache
+def name_of(primitive: core.Primitive) -> str:
+    return primitive.name if is_defined_in("jax", primitive) else ForeignName(primitive.name)
+
+
+def is_defined_in(package: str, primitive: core.Primitive) -> bool:
+    modules = tuple(name for name in list(sys.modules) if name.startswith(f"{package}."))
+    return id(primitive) in _primitives_of(modules)
+
+
+@functools.lru_cache(maxsize=4)
+def _primitives_of(modules: tuple[str, ...]) -> frozenset[int]:
+    members = [*getattr(sys.modules[name], "__dict__", {}).values() for name in modules]
+    return frozenset(id(member) for member in members if issubclass(type(member), core.Primitive))
