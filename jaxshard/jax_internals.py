@@ -43,9 +43,18 @@ def in_users_terms(error: Exception, name: str, paths: Sequence[str]) -> str:
     return message + "\nTo use an argument as a Python value, name it in static_argnames." * bool(count)
 
 
-def assemble_results(lowered: jax.stages.Lowered, assemble: Callable[[Sequence[Any]], Any]) -> None:
-    """Makes a program that gives a list give `assemble` of it, with no change to what XLA compiles."""
-    lowered.out_tree = jax.tree.structure(_Results(jax.tree.leaves(lowered.out_info), assemble))
+def give_trees(
+    lowered: jax.stages.Lowered, arguments: Any, results: Any, places: Sequence[int] | None
+) -> None:
+    """Makes a program of flat arrays take and give trees, with no change to what XLA compiles.
+
+    `arguments` is an `(args, kwargs)` of the program's own `args_info`, and `results` is a treedef. `places`
+    says where each result stands in the program's list, if they are not in order.
+    """
+    lowered.args_info, lowered.out_tree = arguments, results
+    if places:
+        assemble = lambda leaves: results.unflatten([leaves[i] for i in places])
+        lowered.out_tree = jax.tree.structure(_Results(places, assemble))
 
 
 class _Results:

@@ -10,17 +10,7 @@ import numpy as np
 
 from jaxshard.errors import ShardingError
 
-_ARRAYS = (
-    jax.Array,
-    jax.core.Tracer,
-    np.ndarray,
-    np.generic,
-    jax.ShapeDtypeStruct,
-    bool,
-    int,
-    float,
-    complex,
-)
+HostValue = np.ndarray | np.generic | int | float | complex
 
 
 class Tree(NamedTuple):
@@ -67,7 +57,7 @@ def is_array(leaf: Any) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _is_array_type(kind: type) -> bool:
-    return issubclass(kind, _ARRAYS)
+    return issubclass(kind, HostValue | jax.Array | jax.core.Tracer | jax.ShapeDtypeStruct)
 
 
 def result_name(path: Sequence[Any]) -> str:
@@ -140,12 +130,20 @@ class Binder:
         dynamic = tuple(map(given.__getitem__, positional))
         arrays, tree = Tree.of((*dynamic, {name: given[i] for name, i in keywords}) if keywords else dynamic)
         statics = tuple([(place, given[i]) for place, i in static]) if static else ()
-        try:
-            hashes = tuple([(type(value), hash(value)) for _, value in statics + tree.others])
-        except TypeError:
-            self._refuse_unhashable(Structure(tree, bool(keywords), statics, names, donated))
-            raise
-        return arrays, Structure(tree, bool(keywords), statics, names, donated, hashes)
+        hashes = []
+        for place, value in statics + tree.others:
+            try:
+                hashes.append((type(value), hash(value)))
+            except TypeError as error:
+                if len(hashes) < len(statics):
+                    subject = f"The static argument {self._name(place)}"
+                else:
+                    subject = Structure(tree, True, (), names, donated).name_of(tree.path_of(place))
+                raise ShardingError(
+                    f"{subject} is a {type(value).__name__}, which is not hashable. Pass arrays, in pytrees, "
+                    "as ordinary arguments, and anything else as a tuple or a frozen dataclass."
+                ) from error
+        return arrays, Structure(tree, bool(keywords), statics, names, donated, tuple(hashes))
 
     def _sort_out(self, count: int, *keywords: str) -> tuple[Any, ...]:
         """Which of `count` positions and `keywords` play which part. A call's values do not matter."""
@@ -164,20 +162,6 @@ class Binder:
                 if is_among(self.donated, place)
             ),
         )
-
-    def _refuse_unhashable(self, structure: Structure) -> None:
-        for place, value in structure.statics:
-            if not _is_hashable(value):
-                raise ShardingError(
-                    f"The static argument {self._name(place)} is a {type(value).__name__}, which is not "
-                    "hashable. Pass a tuple or a frozen dataclass; pass arrays as ordinary arguments."
-                )
-        for position, leaf in structure.tree.others:
-            if not _is_hashable(leaf):
-                raise ShardingError(
-                    f"{structure.name_of(structure.tree.path_of(position))} is a {type(leaf).__name__}, "
-                    "which is not an array, a pytree or hashable. Pass its values as NumPy or JAX arrays."
-                )
 
     def _name(self, key: int | str) -> str:
         if isinstance(key, str):
@@ -204,30 +188,17 @@ class Binder:
         return frozenset([*numbers, *names, *(self.positional[n] for n in numbers if 0 <= n < count)])
 
 
-def _is_hashable(value: Any) -> bool:
-    try:
-        hash(value)
-    except TypeError:
-        return False
-    return True
-
-
-def struct_of(array: Any) -> jax.ShapeDtypeStruct:
-    """Shape and dtype alone: a mesh must not leak into the trace."""
-    aval = jax.typeof(array)
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
-
-
 def structs_of(arrays: Sequence[Any], structure: Structure) -> tuple[jax.ShapeDtypeStruct, ...]:
-    structs: list[jax.ShapeDtypeStruct] = []
+    """Shapes and dtypes alone: a mesh must not leak into the trace."""
+    avals: list[Any] = []
     try:
-        structs.extend(map(struct_of, arrays))
+        avals.extend(map(jax.typeof, arrays))
     except (TypeError, OverflowError) as error:
         raise ShardingError(
-            f"{structure.paths()[len(structs)]} is not a value that JAX can take. Convert it, or make it "
+            f"{structure.paths()[len(avals)]} is not a value that JAX can take. Convert it, or make it "
             f"static. {error}"
         ) from None
-    return tuple(structs)
+    return tuple(jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type) for aval in avals)
 
 
 def arrivals_of(arrays: Sequence[Any]) -> list[Any]:

@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 from jaxshard.api import meshes, nesting
 from jaxshard.api.arguments import Structure, arrivals_of, structs_of
 from jaxshard.api.executable import Executable
+from jaxshard.api.kinds import ArgumentKind, Runner
 from jaxshard.api.tracing import Traced, name_of_function, trace_call
 from jaxshard.driver.meshes import over_all_devices, same_places, with_auto_axes
 from jaxshard.driver.options import Options
@@ -25,20 +26,24 @@ from jaxshard.jax_internals import trace_context
 
 
 class Cache:
-    def __init__(self, fn: Callable[..., Any], options: Options) -> None:
-        self.fn, self.options = fn, options
+    def __init__(self, fn: Callable[..., Any], options: Options, kinds: Sequence[ArgumentKind]) -> None:
+        self.fn, self.options, self.kinds = fn, options, kinds
         self.cache_clear()
         register_backend_cache(self, "jaxshard.parallelize")
 
     def cache_clear(self) -> None:
         self.latest: tuple[Any, Callable[[list[Any]], Any]] | None = None
         self.calls: dict[Hashable, Callable[[list[Any]], Any]] = {}
-        self.nested = functools.cache(nesting.nested)
+        self.nested: Callable[..., Any] = functools.cache(nesting.nested)
         self._traces: dict[Hashable, tuple[Traced, Task]] = {}
         self._executables: dict[Hashable, list[Executable]] = {}
+        for kind in self.kinds:
+            kind.cache_clear()
 
-    def executable(self, arrays: Sequence[Any], structure: Structure) -> Executable | Traced:
+    def runner(self, arrays: Sequence[Any], structure: Structure) -> Runner | Traced:
         """A function that closes over values of an enclosing transformation has a trace, but no plan."""
+        if special := next(filter(None, (kind.runner(arrays, structure) for kind in self.kinds)), None):
+            return special
         structs, arrivals = structs_of(arrays, structure), arrivals_of(arrays)
         with jax.sharding.use_abstract_mesh(meshes.NO_MESH):  # the function sees the plan's mesh instead
             key = trace_context(), structure, structs

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from jaxshard import jax_internals
 from jaxshard.api import checking, jitting, meshes, placing
 from jaxshard.api.arguments import Tree, arrivals_of, refuse_structs
 from jaxshard.api.processes import compare_with_others
@@ -33,9 +34,8 @@ class Executable:
 
     def __post_init__(self) -> None:
         self.mesh = self.compilation.mesh
-        self._jitted = functools.lru_cache(maxsize=1)(functools.partial(jitting.flat, self.traced))
+        self._jitted = functools.lru_cache(maxsize=1)(functools.partial(jitting.jitted, self.traced))
         self._described = functools.lru_cache(maxsize=1)(self._describe)
-        self._is_known_to_fit = not isinstance(self.mesh, Mesh)  # nothing compiles without devices
 
     def on(self, mesh: Any) -> Executable:
         return replace(self, compilation=replace(self.compilation, mesh=mesh))
@@ -48,8 +48,8 @@ class Executable:
         return is_given or (self.arrived <= arriving.keys() and all(map(is_known, arriving)))
 
     def holds_state(self, arrivals: Sequence[Any]) -> bool:
-        """Whether there are arguments that results replace, and all of them lie on this mesh."""
-        return {getattr(arrivals[i], "mesh", None) for i in self.task.successors.values()} == {self.mesh}
+        """Whether an argument that a result replaces lies on this mesh."""
+        return any(getattr(arrivals[i], "mesh", None) == self.mesh for i in self.task.successors.values())
 
     def plan(self, arrays: Sequence[Any]) -> Plan:
         """Marks the split arguments whose layout the plan cannot take, such as one of another mesh."""
@@ -61,9 +61,12 @@ class Executable:
         return plan if tuple(leaves) == plan.arguments else replace(plan, arguments=tuple(leaves))
 
     def lower(self) -> jax.stages.Lowered:
-        lowered = functools.cache(lambda found: jitting.lowered(self.traced, found, self._platforms()))
-        with meshes.outside_other_meshes(self.mesh):
-            return lowered(self._fitted(lowered))
+        lowered, structure = self._lowered(self._fitted), self.traced.structure
+        args = list(structure.tree.fill(jax.tree.leaves(lowered.args_info), keep_others=False))
+        kwargs = args.pop() if structure.has_keywords else {}
+        results = jax.tree.structure(self.traced.results.fill(lowered.out_info, keep_others=False))
+        jax_internals.give_trees(lowered, (tuple(args), kwargs), results, jitting.places(self.compilation))
+        return lowered
 
     def place(self, arrays: Sequence[Any]) -> list[Any]:
         return list(map(placing.copied, arrays, self._ready_for(arrays).in_shardings))
@@ -78,15 +81,15 @@ class Executable:
         """All that a call has left to do, if its arguments are of the same kinds as these."""
         compilation = self._ready_for(arrays)
         compare_with_others(self.task, compilation, arrays)
-        run, shardings = jitting.in_order(self._jitted(compilation), compilation), compilation.in_shardings
+        run, places = self._jitted(compilation), jitting.places(compilation)
         if meshes.context_mesh() not in (None, self.mesh):
-            run = meshes.on_own_mesh(run, self.mesh)
+            run = meshes.outside_other_meshes(self.mesh)(run)
+        shardings, paths, fill = compilation.in_shardings, self.task.paths, self.traced.results.fill
         donated = [i for i in sorted(self.task.donated) if isinstance(arrays[i], jax.Array)]
         misplaced = [i for i, wanted in enumerate(shardings) if not placing.is_in_place(arrays[i], wanted)]
         # A moved array may share one device's buffer with another argument. Donating that would fail on that
         # device alone, and leave the others waiting for it.
         to_copy, to_move = sorted({*misplaced} & {*donated}), sorted({*misplaced} - {*donated})
-        paths, fill = self.task.paths, self.traced.results.fill
 
         def call(arrays: list[Any]) -> Any:
             for i in donated:  # JAX's own error names no argument
@@ -100,7 +103,8 @@ class Executable:
                     arrays[i] = array
             for i in to_copy:
                 arrays[i] = placing.copied(arrays[i], shardings[i])
-            return fill(run(*arrays))
+            results = run(*arrays)
+            return fill(map(results.__getitem__, places) if places else results)
 
         return call
 
@@ -111,25 +115,27 @@ class Executable:
                 f"The mesh {dict(self.mesh.shape)} has no devices here ({jax.device_count()} are attached), "
                 "so it can only plan and lower. To run, pass a Mesh."
             )
-        return self._fitted(lambda found: self._jitted(found).lower(*jitting.structs(self.traced, found)))
+        return self._fitted
 
-    def _fitted(self, lower: Callable[[Compilation], jax.stages.Lowered]) -> Compilation:
-        if not self._is_known_to_fit:
+    @functools.cached_property
+    def _fitted(self) -> Compilation:
+        """JAX keeps what is compiled here for the first call. Nothing compiles without devices."""
+        if isinstance(self.mesh, Mesh):
             first = self.compilation
-            with meshes.outside_other_meshes(self.mesh):  # JAX keeps each compiled program for the first call
-                self.compilation = fitting.fitted(self.task, first, lambda found: lower(found).compile())
-            self.former_inputs, self._is_known_to_fit = self.former_inputs or first.decisions.inputs, True
+            self.compilation = fitting.fitted(self.task, first, lambda found: self._lowered(found).compile())
+            self.former_inputs = self.former_inputs or first.decisions.inputs
         return self.compilation
+
+    def _lowered(self, compilation: Compilation) -> jax.stages.Lowered:
+        structs = [
+            jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
+            for aval, sharding in zip(self.traced.closed.in_avals, compilation.in_shardings)
+        ]
+        platforms = None if isinstance(self.mesh, Mesh) else (self.task.options.platform,)
+        with meshes.outside_other_meshes(self.mesh):
+            return self._jitted(compilation).trace(*structs).lower(lowering_platforms=platforms)
 
     def _describe(self, compilation: Compilation) -> Plan:
         in_shardings = self.traced.structure.tree.fill(compilation.in_shardings, keep_others=False)
         out_shardings = self.traced.results.fill(compilation.out_shardings, keep_others=False)
         return describe(self.task, compilation, self.arrived, in_shardings, out_shardings)
-
-    def _platforms(self) -> tuple[str] | None:
-        """An abstract mesh has no platform, so a named chip decides."""
-        if isinstance(self.mesh, Mesh):
-            return None
-        chip = self.task.options.hardware
-        name = chip.lower() if isinstance(chip, str) else jax.default_backend()
-        return ("tpu" if name.startswith("tpu") else "cpu" if name == "cpu" else "cuda",)

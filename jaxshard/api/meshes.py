@@ -1,7 +1,7 @@
 """Finds the mesh that a call asks for: by its options, its context or its arguments."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -74,17 +74,11 @@ def mesh_of_tracers(arrays: Sequence[Any]) -> AbstractMesh | None:
     return next((mesh for mesh in found if mesh.size > 1), None)
 
 
-def outside_other_meshes(mesh: Any) -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def outside_other_meshes(mesh: Any) -> Iterator[None]:
     """Sets aside a context mesh other than `mesh`."""
-    context = context_mesh()
-    if context in (None, mesh):
-        return contextlib.nullcontext()
-    return jax.set_mesh(None) if isinstance(context, Mesh) else jax.sharding.use_abstract_mesh(NO_MESH)
-
-
-def on_own_mesh(run: Callable[..., Any], mesh: Any) -> Callable[..., Any]:
-    def call(*arrays: Any) -> Any:
-        with outside_other_meshes(mesh):
-            return run(*arrays)
-
-    return call
+    if (context := context_mesh()) in (None, mesh):
+        yield
+    else:
+        with jax.set_mesh(None) if isinstance(context, Mesh) else jax.sharding.use_abstract_mesh(NO_MESH):
+            yield

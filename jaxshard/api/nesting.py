@@ -12,21 +12,21 @@ from jaxshard.api import jitting, meshes, pins
 from jaxshard.api.executable import Executable
 from jaxshard.api.processes import compare_with_others
 from jaxshard.api.tracing import Traced
-from jaxshard.api.transforms import Derived, Flat, transformable
+from jaxshard.api.transforms import Flat, transformable
 from jaxshard.driver.meshes import over_all_devices, same_places
 from jaxshard.driver.options import Options
 from jaxshard.ir.layout import spec_axes
 
-Parallelize = Callable[[Flat, Options], Flat]
+type Parallelize = Callable[[Flat, Options], Flat]
 
 
 def nested(executable: Executable, parallelize: Parallelize) -> Flat:
     """The split function, as one that JAX can transform. The outer program places and owns its arguments."""
     traced, options, mesh = executable.traced, executable.task.options, executable.mesh
     compare_with_others(executable.task, executable.compilation, [])
-    split = meshes.on_own_mesh(jax.jit(jitting.function(traced, executable.compilation)), mesh)
-    derived = Derived(_alone(traced, options), lambda fn: parallelize(fn, _without_pins(options, mesh)))
-    return transformable(split, derived)
+    split = meshes.outside_other_meshes(mesh)(jax.jit(jitting.function(traced, executable.compilation)))
+    derived_options = _without_pins(options, mesh)
+    return transformable(split, _alone(traced, options), lambda fn: parallelize(fn, derived_options))
 
 
 def call_closure(traced: Traced, options: Options, arrays: Sequence[Any], parallelize: Parallelize) -> Any:
@@ -35,12 +35,6 @@ def call_closure(traced: Traced, options: Options, arrays: Sequence[Any], parall
     if mesh is None and traced.axis is not None:
         mesh = over_all_devices((jax.device_count(),), [traced.axis])
     return parallelize(_alone(traced, options), _without_pins(options, mesh))(*traced.outer_tracers, *arrays)
-
-
-def explicit_mesh(arrays: Sequence[Any]) -> Any:
-    """The mesh on which the caller's types spell out shardings, if they do."""
-    mesh = meshes.context_mesh() or meshes.mesh_of_tracers(arrays)
-    return mesh if mesh is not None and AxisType.Explicit in mesh.axis_types else None
 
 
 def with_explicit_results(call: Flat, mesh: Any, shardings: Sequence[NamedSharding]) -> Flat:

@@ -10,10 +10,6 @@ from jaxshard.api.arguments import Structure, Tree, result_name
 from jaxshard.errors import ShardingError
 
 
-def _is_free(pin: Any) -> bool:
-    return pin is None
-
-
 def of_call(options: Any, structure: Structure, results: Tree) -> tuple[list[Any], list[Any]]:
     """One pin, or None, for each array of the arguments and for each of the results."""
     pins = options.in_shardings
@@ -26,20 +22,19 @@ def of_call(options: Any, structure: Structure, results: Tree) -> tuple[list[Any
 
 
 def _spread(option: str, pins: Any, tree: Tree, name_of: Callable[[Any], str]) -> list[Any]:
-    leaves, prefix = jax.tree.flatten(pins, is_leaf=_is_free)
     stand_in = tree.treedef.unflatten(range(tree.treedef.num_leaves))
     try:
-        subtrees = cast(Any, prefix).flatten_up_to(stand_in)
+        spread = jax.tree.broadcast(pins, stand_in, is_leaf=lambda pin: pin is None)
     except (ValueError, TypeError) as error:
         raise ShardingError(
             f"{option} does not fit the tree that it pins: {_first_mismatch(pins, stand_in, name_of)}. "
             "Give one entry for each item, with None for those left free. One pin may stand for a subtree."
         ) from error
-    return tree.arrays_only([pin for pin, subtree in zip(leaves, subtrees) for _ in jax.tree.leaves(subtree)])
+    return tree.arrays_only(tree.treedef.flatten_up_to(spread))
 
 
 def _first_mismatch(pins: Any, tree: Any, name_of: Callable[[Any], str], path: tuple[Any, ...] = ()) -> str:
-    if _is_free(pins) or isinstance(pins, PartitionSpec | NamedSharding):
+    if isinstance(pins, PartitionSpec | NamedSharding | None):
         return ""
     (given, found), (children, wanted) = (
         jax.tree.flatten_with_path(node, is_leaf=lambda child, node=node: child is not node)  # type: ignore[misc]

@@ -1,4 +1,4 @@
-"""Moves arguments onto the devices."""
+"""Moves arrays onto the devices, and off them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
 
 from jaxshard.api import meshes
@@ -46,3 +47,21 @@ def _by_shards(array: Any, sharding: NamedSharding) -> jax.Array:
         return jax.make_array_from_callback(array.shape, sharding, lambda at: np.array(array[at], dtype))
     with jax.set_mesh(None):
         return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+
+def to_host(array: Any) -> Any:
+    """A NumPy copy; of typed keys, their bits."""
+    if isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        array = jax.random.key_data(array)
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        array = multihost_utils.process_allgather(array, tiled=True)
+    return np.array(array)
+
+
+def off_mesh(array: Any) -> Any:
+    """A device array's values, tied to no device. Typed keys stay keys."""
+    if not isinstance(array, jax.Array):
+        return array
+    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(to_host(array), impl=jax.random.key_impl(array))
+    return to_host(array)

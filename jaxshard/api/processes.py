@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxshard.api.arguments import HostValue
 from jaxshard.driver.pipeline import Compilation
 from jaxshard.driver.replay import recipe_of
 from jaxshard.driver.task import Task
@@ -22,7 +23,7 @@ def compare_with_others(task: Task, compilation: Compilation, arrays: Sequence[A
     devices = compilation.mesh.devices.flat if isinstance(compilation.mesh, Mesh) else jax.devices()
     transfers = [step.transfers for step in compilation.schedule.every_step() if step.transfers]
     plan = repr((dict(compilation.mesh.shape), recipe_of(compilation), transfers)).encode()
-    on_host = [x if isinstance(x, np.ndarray | np.generic | int | float | complex) else 0 for x in arrays]
+    on_host = [x if isinstance(x, HostValue) else 0 for x in arrays]
     contents: list[Any] = [plan, *(np.ascontiguousarray(x).reshape(-1).view(np.uint8) for x in on_host)]
     digests = [np.frombuffer(hashlib.sha256(content).digest()[:8], np.uint8) for content in contents]
     devices = sorted(devices, key=lambda device: device.process_index)

@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh, AxisType
+from jax.sharding import AbstractMesh
 
 from jaxshard import jax_internals
 from jaxshard.api import pins, state
@@ -51,39 +51,37 @@ def trace_call(
 ) -> Traced:
     """Unless `mesh` is demanded, bare specs in the function may name one axis that it lacks."""
     _refuse_objects(structure.tree, structure.name_of, "Name it in static_argnames if it never changes")
-    attempt = functools.partial(_trace_under, fn, structure, structs)
-    try:
-        return attempt(NO_MESH if mesh is None else with_auto_axes(mesh.abstract_mesh))
-    except (RuntimeError, ValueError) as error:
-        # JAX wants a mesh for a bare spec, and names the axis that it lacks only when there is some mesh.
-        if mesh is None and jax_internals.lacks_mesh(error):
-            return trace_call(fn, structure, structs, _line("", 1), is_demanded=False)
-        if jax_internals.is_from_shard_map(error):
-            raise ShardingError(
-                "A shard_map cannot run inside parallelize. Call the plain single-device function there, or "
-                "move that call outside."
-            ) from error
-        if (axis := jax_internals.unknown_axis(error)) is None:
-            raise
-        if is_demanded:
-            raise ShardingError(
-                f"A pin inside the function names the axis {axis!r}, but the mesh has {list(mesh.shape)}. "
-                "Use one of those."
-            ) from error
-    try:
-        return replace(attempt(_line(axis, jax.device_count())), axis=axis)
-    except ValueError as error:
-        if (other := jax_internals.unknown_axis(error)) is None:
-            raise
-        raise ShardingError(
-            f"Pins inside the function name the axes {axis!r} and {other!r}. More than one needs a `mesh`."
-        ) from error
+    axis = None
+    while True:
+        try:
+            return Traced(name_of_function(fn), structure, *_trace_under(fn, structure, structs, mesh), axis)
+        except (RuntimeError, ValueError) as error:
+            if jax_internals.is_from_shard_map(error):
+                raise ShardingError(
+                    "A shard_map cannot run inside parallelize. Call the plain single-device function there, "
+                    "or move that call outside."
+                ) from error
+            # JAX wants a mesh for a bare spec, and names the axis that it lacks only when there is some mesh.
+            if mesh is None and jax_internals.lacks_mesh(error):
+                mesh = AbstractMesh((1,), ("",))
+            elif (unknown := jax_internals.unknown_axis(error)) is None:
+                raise
+            elif axis is None and not is_demanded:
+                axis, mesh = unknown, AbstractMesh((jax.device_count(),), (unknown,))
+            elif is_demanded:
+                cause = f"A pin inside the function names the axis {unknown!r}"
+                raise ShardingError(
+                    f"{cause}, but the mesh has {list(mesh.shape)}. Use one of those."
+                ) from error
+            else:
+                cause = f"Pins inside the function name the axes {axis!r} and {unknown!r}"
+                raise ShardingError(f"{cause}. More than one needs a `mesh`.") from error
 
 
 def _trace_under(
-    fn: Callable[..., Any], structure: Structure, structs: Sequence[Any], mesh: AbstractMesh
-) -> Traced:
-    name, trees = name_of_function(fn), []
+    fn: Callable[..., Any], structure: Structure, structs: Sequence[Any], mesh: Any
+) -> tuple[Any, Tree]:
+    abstract, trees = NO_MESH if mesh is None else with_auto_axes(mesh.abstract_mesh), []
 
     def flat(*arrays: Any) -> list[Any]:
         dynamic = structure.tree.fill(arrays)
@@ -96,20 +94,16 @@ def _trace_under(
         return results
 
     # JAX lets a context mesh of one size give way to another only through the empty one.
-    with jax.sharding.use_abstract_mesh(NO_MESH), jax.sharding.use_abstract_mesh(mesh):
+    with jax.sharding.use_abstract_mesh(NO_MESH), jax.sharding.use_abstract_mesh(abstract):
         try:
-            return Traced(name, structure, to_jaxpr(flat, *structs), trees[-1])
+            return to_jaxpr(flat, *structs), trees[-1]
         except jax.errors.JAXTypeError as error:
-            error.args = (jax_internals.in_users_terms(error, name, structure.paths()),)
+            error.args = (jax_internals.in_users_terms(error, name_of_function(fn), structure.paths()),)
             raise
 
 
 def name_of_function(fn: Callable[..., Any]) -> str:
     return getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
-
-
-def _line(axis: str, size: int) -> AbstractMesh:
-    return AbstractMesh((size,), (axis,), (AxisType.Auto,))
 
 
 def _refuse_objects(tree: Tree, name_of: Callable[[Any], str], way_out: str) -> None:

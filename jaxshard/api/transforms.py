@@ -17,33 +17,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxshard.errors import ShardingError
 
-Flat = Callable[..., Sequence[Any]]
-Flags = tuple[bool, ...]
-Dims = tuple[int | None, ...]
-
-
-class Derived:
-    """A single-device function of arrays and its transformations, each parallelized once."""
-
-    def __init__(self, alone: Flat, parallelize: Callable[[Flat], Flat]) -> None:
-        self.alone, self.parallelize = alone, parallelize
-        self.batched = functools.cache(self._batched)
-        self.linearized = functools.cache(self._linearized)
-
-    def _batched(self, dims: Dims, size: int) -> Flat:
-        return self.parallelize(jax.vmap(self.alone, dims, axis_size=size))
-
-    def _linearized(self, varied: Flags) -> Callable[..., Any]:
-        """Gives the results, and their derivative as a pytree that holds what the backward pass needs."""
-
-        def forward(*arrays: Any) -> Any:
-            points = _chosen(arrays, varied)
-            results, derivative = jax.linearize(lambda *xs: self.alone(*_merged(arrays, varied, xs)), *points)
-            closed = jax.make_jaxpr(lambda *xs: _chosen(derivative(*xs), _are_real(results)))(*points)
-            linear = _Linear.of(closed.jaxpr, len(closed.consts), self.parallelize)
-            return results, jax.tree_util.Partial(linear, *map(jnp.asarray, closed.consts))
-
-        return self.parallelize(forward)
+type Flat = Callable[..., Sequence[Any]]
 
 
 class _Linear:
@@ -80,7 +54,7 @@ class _Linear:
     def __call__(self, *arrays: Any) -> Sequence[Any]:
         return _linear_p.bind(*arrays, function=self)
 
-    def _batched(self, dims: Dims, size: int) -> _Linear:
+    def _batched(self, dims: tuple[int | None, ...], size: int) -> _Linear:
         def pull(residuals: Sequence[Any], cotangents: Sequence[Any]) -> Any:
             found = jax.vmap(self.pull, (dims[: self.count], 0))(tuple(residuals), cotangents)
             return [
@@ -91,18 +65,32 @@ class _Linear:
         return _Linear(jax.vmap(self.push, dims), pull, self.count, results, self.parallelize)
 
 
-def transformable(split: Flat, derived: Derived) -> Flat:
-    """`split`, with the derivative and the batching of `derived.alone`, which computes the same."""
+def transformable(split: Flat, alone: Flat, parallelize: Callable[[Flat], Flat]) -> Flat:
+    """`split`, with the derivative and the batching of `alone`, which computes the same on one device."""
     batchable = custom_vmap(lambda *arrays: list(split(*arrays)))
+    vmapped = functools.cache(lambda dims, size: parallelize(jax.vmap(alone, dims, axis_size=size)))
 
     @batchable.def_vmap
     def batched(size: int, is_batched: Sequence[bool], *arrays: Any) -> tuple[Any, Any]:
-        results = derived.batched(tuple(0 if flag else None for flag in is_batched), size)(*arrays)
+        results = vmapped(tuple(0 if flag else None for flag in is_batched), size)(*arrays)
         return list(results), [True] * len(results)
+
+    @functools.cache
+    def linearized(varied: tuple[bool, ...]) -> Flat:
+        """Gives the results, and their derivative as a pytree that holds what the backward pass needs."""
+
+        def forward(*arrays: Any) -> Any:
+            points = _chosen(arrays, varied)
+            results, derivative = jax.linearize(lambda *xs: alone(*_merged(arrays, varied, xs)), *points)
+            closed = jax.make_jaxpr(lambda *xs: _chosen(derivative(*xs), _are_real(results)))(*points)
+            linear = _Linear.of(closed.jaxpr, len(closed.consts), parallelize)
+            return results, jax.tree_util.Partial(linear, *map(jnp.asarray, closed.consts))
+
+        return parallelize(forward)
 
     def derivative(arrays: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
         varied = tuple(type(t) is not SymbolicZero and real for t, real in zip(tangents, _are_real(arrays)))
-        results, linear = derived.linearized(varied)(*arrays)
+        results, linear = linearized(varied)(*arrays)
         zeros = [np.zeros(result.shape, jax.dtypes.float0) for result in results]
         return list(results), _merged(zeros, _are_real(results), linear(*_chosen(tangents, varied)))
 

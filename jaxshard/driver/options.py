@@ -54,6 +54,12 @@ class Options:
             isinstance(figure, Mapping) for figure in (given.link_bandwidth, given.link_latency)
         )
 
+    @property
+    def platform(self) -> str:
+        """To lower for, where the mesh has no devices to tell it."""
+        name = self.hardware.lower() if isinstance(self.hardware, str) else jax.default_backend()
+        return "tpu" if name.startswith("tpu") else "cpu" if name == "cpu" else "cuda"
+
     def limit_for(self, mesh: Any) -> int | None:
         return self.memory_limit or self.hardware_for(mesh).memory
 
@@ -64,8 +70,5 @@ class Options:
             return chips.profile(self.hardware, Grid.of(mesh))
         if self.plan is not None:
             return self.plan.hardware
-        devices = list(mesh.devices.flat) if isinstance(mesh, Mesh) else jax.local_devices()
-        local = next(
-            (device for device in devices if device.process_index == jax.process_index()), devices[0]
-        )
-        return chips.of_device(local, Grid.of(mesh))
+        devices = (mesh.local_devices or mesh.devices.flat) if isinstance(mesh, Mesh) else jax.local_devices()
+        return chips.of_device(devices[0], Grid.of(mesh))

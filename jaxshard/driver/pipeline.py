@@ -96,30 +96,32 @@ def compile_program(program: Program, problem: Problem, report: Callable[[str], 
 
 
 def _with_stacks_split(program: Program, problem: Problem) -> Problem:
-    """Where experts are cheap to replicate, a plan exchanges tokens only if the experts are held split."""
+    """Where experts are cheap to replicate, tokens are exchanged only if they and the experts are split."""
     grid, boundary = problem.machine.grid, problem.boundary
-    split = {}
-    for i, dim in _stacks(program, {value: i for i, value in enumerate(program.inputs)}):
-        value = program.inputs[i]
-        layout = Layout.whole(value.ndim).with_dim(value.ndim + dim, grid.names)
-        if layout.divides(value.shape, grid):
-            split[i] = layout
+    dims, split = dict(_in_batched_products(program, {value: value for value in program.inputs})), {}
+    for i, value in enumerate(program.inputs):
+        if value in dims and value.shape[dims[value]] % grid.count(grid.names) == 0:
+            split[i] = Layout.whole(value.ndim).with_dim(dims[value], grid.names)
     return replace(problem, boundary=replace(boundary, inputs={**split, **boundary.inputs}))
 
 
-def _stacks(program: Program, arguments: dict[Value, int]) -> Iterator[tuple[int, int]]:
-    """The arguments that reach a batched product, each with its batch dimension, counted from the last."""
+def _in_batched_products(program: Program, origins: dict[Value, Value]) -> Iterator[tuple[Value, int]]:
+    """The arguments that reach a batched product through no other product, each with a dimension to split.
+
+    Stacked weights keep their shape on the way, and give the batch dimension. Tokens give their first.
+    """
     for op in program.ops:
         for region in op.regions:
             entering = zip(op.control.entering(op.inputs), region.inputs)
-            yield from _stacks(region, {new: arguments[old] for old, new in entering if old in arguments})
+            inside = {new: origins[old] for old, new in entering if old in origins}
+            yield from _in_batched_products(region, inside)
         if op.name == "dot_general":
             for value, batch in zip(op.inputs, op.params["dimension_numbers"][1]):
-                if batch and value in arguments:
-                    yield arguments[value], batch[0] - value.ndim
-        else:  # such as a cast, or a scaling
-            for old in filter(arguments.__contains__, op.inputs):
-                arguments |= {new: arguments[old] for new in op.outputs if new.shape == old.shape}
+                if batch and (argument := origins.get(value)) and argument.ndim:
+                    keeps_shape = argument.shape[-value.ndim :] == value.shape
+                    yield argument, batch[0] + argument.ndim - value.ndim if keeps_shape else 0
+        elif sources := [origins[value] for value in op.inputs if value in origins]:
+            origins |= dict.fromkeys(op.outputs, max(sources, key=lambda argument: argument.size))
 
 
 def _best_alternative(program: Program, problem: Problem, report: Callable[[str], None]) -> Compilation:

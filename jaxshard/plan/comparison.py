@@ -76,10 +76,10 @@ class Comparison(frozendict[str, Cost]):
                 alike.setdefault(tuple(layouts(path)), []).append(leaf)
         rows = [(row, cells) for cells, leaves in alike.items() for row in fold_leaves(leaves, mirrors=False)]
         rows.sort(key=lambda entry: -entry[0].bytes)
-        rest = [[f"and {len(rows) - _MOST_LAYOUTS} more that differ"] + [""] * len(self)]
-        return [[row.path, *cells] for row, cells in rows[:_MOST_LAYOUTS]] + rest * (
-            len(rows) > _MOST_LAYOUTS
-        )
+        table = [[row.path, *cells] for row, cells in rows]
+        if (more := len(table) - _MOST_LAYOUTS) > 0:
+            table[_MOST_LAYOUTS:] = [[f"and {more} more that differ"] + [""] * len(self)]
+        return table
 
     def _notes(self) -> list[str]:
         return [

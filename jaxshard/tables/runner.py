@@ -9,7 +9,7 @@ import dataclasses
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Never
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxshard.api.arguments import Tree, structs_of
-from jaxshard.api.checking import to_host
 from jaxshard.api.parallelized import Parallelized
+from jaxshard.api.placing import copied, off_mesh, to_host
 from jaxshard.driver.options import Options
 from jaxshard.errors import ShardingError
 from jaxshard.plan import Plan
@@ -36,14 +36,12 @@ from jaxshard.tables.table import handles_in, wrap
 
 
 class Runner:
-    def __init__(self, name: str, roles: Roles, shortening: Shortening, options: Options, mesh: Any) -> None:
-        self.roles, self.shortening, self._name, self._options, self._mesh = (
-            roles,
-            shortening,
-            name,
-            options,
-            mesh,
-        )
+    def __init__(
+        self, name: str, roles: Roles, shortening: Shortening, options: Options, mesh: Any, lookaheads: Any
+    ) -> None:
+        self.roles, self.shortening = roles, shortening
+        self._name, self._options, self._mesh = name, options, mesh
+        self._lookaheads: list[Lookahead] = lookaheads  # the function's own list, which `prefetch` changes
         self._paths, self._wrapped = table_paths(roles.structure), handles_in(roles.results)
         self._order = list(shortening.counts)
         self._leaves: dict[Handle, list[int]] = {}
@@ -57,8 +55,11 @@ class Runner:
         self._planned: set[Parallelized] = set()
         self._latest: tuple[list[np.ndarray], BatchIds] | None = None
 
-    def __call__(self, arrays: list[Any], lookaheads: Sequence[Lookahead]) -> Any:
-        results = None
+    def call_for(self, arrays: Sequence[Any]) -> Runner:
+        return self
+
+    def __call__(self, arrays: list[Any]) -> Any:
+        results, lookaheads = None, list(self._lookaheads)
         try:
             with self._exclusive() as signals:
                 results = [self._launch(arrays, signals)]
@@ -157,6 +158,21 @@ class Runner:
             out_shardings=_completed(roles.results, plan.out_shardings, kept),
         )
 
+    def lower(self) -> Never:
+        raise ShardingError(
+            f"{self._paths[min(self.roles.handles)]} is a Table, whose rows the host fetches before each "
+            "call, so this step is not one program. See it with plan(), or lower it with an array there."
+        )
+
+    def place(self, arrays: Sequence[Any]) -> list[Any]:
+        copies = list(arrays)
+        for i, sharding in enumerate(jax.tree.leaves(self.plan(arrays).in_shardings)):
+            if i in self.shortening.sources and not isinstance(arrays[i], jax.Array):
+                copies[i] = np.array(arrays[i])
+            elif i not in self.roles.handles:
+                copies[i] = copied(arrays[i], sharding)
+        return copies
+
     def check(self, arrays: Sequence[Any], tolerance: float | None) -> None:
         """Runs on caches of its own, which hold the rows that the batch looks up."""
         with self._exclusive() as signals:
@@ -246,7 +262,7 @@ def _on_host(array: Any) -> Any:
     """A private copy. Integers keep their 64 bits."""
     if isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
         with jax.set_mesh(None):
-            return jax.random.wrap_key_data(to_host(array), impl=jax.random.key_impl(array))
+            return off_mesh(array)
     copy = to_host(array)
     return copy if copy.dtype.kind in "iu" else copy.astype(jax.dtypes.canonicalize_dtype(copy.dtype))
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxshard.api.arguments import Tree
-from jaxshard.api.checking import to_host
+from jaxshard.api.placing import to_host
 from jaxshard.errors import ShardingError
 from jaxshard.tables import records, stores
 from jaxshard.tables.index import check_range

@@ -15,9 +15,6 @@ from jax.sharding import PartitionSpec as P
 from support import FREE_LINKS, assert_same, mesh_of, normal
 
 import jaxshard
-from jaxshard import ShardingError
-from jaxshard.api import checking
-from jaxshard.ir.tracing import to_jaxpr, to_program
 
 parallelize = functools.partial(jaxshard.parallelize, hardware=FREE_LINKS)
 X = normal(0, 16, 8)
@@ -38,40 +35,6 @@ def train(state, x):
 
 def pointers(tree):
     return {s.data.unsafe_buffer_pointer() for x in jax.tree.leaves(tree) for s in x.addressable_shards}
-
-
-def test_check_allows_for_what_adam_makes_of_a_gradient_that_is_only_rounding():
-    def step(params, x):
-        loss = lambda p: jnp.sin(jax.nn.standardize(x @ p["w"] + p["bias"], 0)).sum()
-        adam = optax.adam(1e-3)
-        return adam.update(jax.grad(loss)(params), adam.init(params))
-
-    split = jaxshard.parallelize(step, in_shardings=(P(), P("x")), hardware=FREE_LINKS)
-    args = {"w": normal(0, 8, 16), "bias": np.zeros(16, np.float32)}, normal(1, 512, 8)
-    split.check(*args)
-    with pytest.raises(ShardingError, match="bias"):
-        split.check(*args, tolerance=1e-3)
-
-
-def test_check_holds_each_result_to_the_narrowest_float_behind_it():
-    fn = lambda x, narrow: (x * narrow[::2], x.astype(jnp.bfloat16) + x, x.argmax())
-    program = to_program(to_jaxpr(fn, normal(0, 4), jnp.ones(8, jnp.bfloat16)))
-    assert checking._epsilons(program) == [2**-23, 2**-7, 0]
-
-
-def test_one_noisy_entry_excuses_no_other():
-    want, noise = np.ones(4, np.float32), np.array([1.0, 0, 0, 0])
-    assert not checking._mismatch(np.float32([-1, 1, 1, 1]), want, "w", 1e-3, noise)
-    assert "w differs" in checking._mismatch(np.float32([1, 1, 1, -1]), want, "w", 1e-3, noise)
-
-
-def test_check_names_the_leaf_that_differs():
-    draws = iter([0.0, 1.0, 0.0, 1.0])
-    unsteady = lambda x: jax.pure_callback(lambda: np.float32(next(draws)), x[0, 0]) + x
-    step = parallelize(lambda x: {"same": x * 2, "other": unsteady(x)})
-    with pytest.raises(ShardingError, match=r"result\['other'\] differs"):
-        step.check(X)
-    step.check(X, tolerance=1.0)
 
 
 def test_what_runs_is_one_shard_map_with_the_plans_collectives():

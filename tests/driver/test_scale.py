@@ -59,6 +59,13 @@ def test_the_refusal_gives_the_least_memory_that_would_do():
     assert limited(least).plan(PARAMS, X).peak_bytes <= least < limited(None).plan(PARAMS, X).peak_bytes
 
 
+@pytest.mark.parametrize(("pins", "limit", "needed"), [(None, "15KiB", 16), ((None, P()), "70KiB", 72)])
+def test_a_limit_below_the_arguments_own_size_is_refused_with_no_search(pins, limit, needed, searches):
+    with pytest.raises(ShardingError, match=rf"arguments of sgd alone need {needed}.0 KiB.*largest is x"):
+        parallelize(sgd, in_shardings=pins, memory_limit=limit).plan(PARAMS, X)
+    assert not searches
+
+
 @functools.cache
 def unlimited():
     """The fastest plan, and a limit that it meets by prediction, but not by XLA's figure."""

@@ -17,6 +17,7 @@ import jaxshard
 from jaxshard import Plan, ShardingError
 
 VERSION_1 = Path(__file__).with_name("version_1.json")
+RELEASED = VERSION_1.with_name("version_1_every_record.json")
 optimizer = optax.adam(0.01)
 
 
@@ -179,6 +180,28 @@ def test_version_1_still_opens():
     assert "f32[64@x, 16]" in str(plan) and "return x @ p[" in plan._repr_html_()
 
 
-def test_version_1_still_runs():
-    project, args = lambda p, x: x @ p["w"], ({"w": normal(0, 64, 16)}, normal(1, 4, 64))
-    assert_same(jaxshard.parallelize(project, plan=VERSION_1)(*args), jax.jit(project)(*args))
+def test_a_released_plan_with_every_record_opens_whole(tmp_path):
+    """Commit ae9ed81 wrote the plan, its text and its page. Never write them again."""
+    plan = Plan.load(RELEASED)
+    assert all(getattr(plan, field.name) for field in dataclasses.fields(plan) if field.name != "gap")
+    plan.save(tmp_path / "again.json")
+    before, after = (json.loads(path.read_bytes())["plan"] for path in (RELEASED, tmp_path / "again.json"))
+    assert {name: after[name] for name in before} == before
+    assert plan.text(full=True) + "\n" == RELEASED.with_suffix(".txt").read_text("utf-8")
+    assert plan._repr_html_().partition("</style>")[2] + "\n" == RELEASED.with_suffix(".html").read_text(
+        "utf-8"
+    )
+
+
+@pytest.mark.parametrize("change", [{"alternatives": ["a rewrite that is gone"]}, {"program": "0" * 64}])
+def test_a_plan_that_no_longer_replays_asks_for_a_new_one(plan, change):
+    older = dataclasses.replace(plan, recipe=plan.recipe | change)
+    with pytest.raises(ShardingError, match=r"this version of JAX or jaxshard .* Drop `plan=`"):
+        jaxshard.parallelize(train, plan=older)(*ARGS)
+
+
+def test_a_huge_file_is_refused_without_being_read_whole(tmp_path):
+    with open(path := tmp_path / "weights.safetensors", "wb") as stream:
+        stream.truncate(1 << 40)
+    with pytest.raises(ShardingError, match=r"safetensors is not a jaxshard plan: it is larger than 128"):
+        Plan.load(path)

@@ -86,7 +86,7 @@ def test_a_narrow_id_finds_its_place_in_a_large_working_set():
 def test_places_are_not_promised_to_be_sorted():
     step = jaxshard.parallelize(lambda table, ids: jnp.take(table, ids, 0, indices_are_sorted=True))
     np.testing.assert_array_equal(step(Table.from_array(TALL, 4096), np.arange(1000)), TALL[:1000])
-    (runner,) = step._runners.values()
+    (runner,) = step._cache.kinds[0]._runners.values()
     assert [op.params["indices_are_sorted"] for op in runner.shortening.program({}).ops] == [False]
 
 

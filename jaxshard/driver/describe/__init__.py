@@ -13,7 +13,6 @@ from jaxshard.driver.describe.pin_costs import pin_costs
 from jaxshard.driver.pipeline import Compilation
 from jaxshard.driver.replay import recipe_of
 from jaxshard.driver.task import Task
-from jaxshard.ir.program import Value
 from jaxshard.plan import Plan
 from jaxshard.plan.places import listings, portable
 from jaxshard.plan.records import Collective, Donation, Fallback, Held, Leaf, Line, TableUpdate
@@ -29,11 +28,12 @@ def describe(
 ) -> Plan:
     """`arrived` numbers the arguments that are taken as they arrive."""
     schedule, boundary = compilation.schedule, compilation.problem.boundary
-    argument_paths, result_paths, in_place = task.paths, task.result_paths, compilation.in_place
+    paths, result_paths, in_place = task.paths, task.result_paths, compilation.in_place
     notes = {i: "pinned" for i, pin in enumerate(task.in_pins) if pin is not None}
     notes |= dict.fromkeys(arrived, "as it arrived")
-    result_notes = {i: f"replaces {argument_paths[before]}" for i, before in boundary.successors.items()}
-    path_of_input = dict(zip(task.program.inputs, argument_paths))
+    result_notes = {i: f"replaces {paths[before]}" for i, before in boundary.successors.items()}
+    result_notes |= dict.fromkeys(boundary.outputs, "pinned")
+    path_of_input = dict(zip(task.program.inputs, paths))
     by_step = compilation.usage.by_step
     steps = list(schedule.walk())
     places = {source: str(source) for source in {step.source for step, _ in steps}}
@@ -49,29 +49,25 @@ def describe(
         seconds=schedule.seconds,
         peak_bytes=compilation.usage.peak,
         gap=compilation.gap,
-        arguments=_leaves(
-            schedule.inputs, argument_paths, {**dict.fromkeys(in_place.values(), "in place"), **notes}
-        ),
-        results=_leaves(
-            schedule.outputs, result_paths, {**result_notes, **dict.fromkeys(boundary.outputs, "pinned")}
-        ),
+        arguments=_leaves(schedule.inputs, paths, dict.fromkeys(in_place.values(), "in place") | notes),
+        results=_leaves(schedule.outputs, result_paths, result_notes),
         collectives=tuple(
             Collective(*transfer, trips, place_of(step), step.reason)
             for step, trips in steps
             for transfer in step.transfers
         ),
         fallbacks=fallbacks(compilation),
-        donations=_donations(compilation, argument_paths, result_paths),
+        donations=_donations(compilation, paths, result_paths),
         table_updates=tuple(
             TableUpdate(path_of_input[update.table], update.by_rows, portable(update.obstacle))
             for update in task.row_updates
         ),
         lines=_lines(steps, compilation.problem.machine, place_of),
         memory=tuple(int(part.max()) for part in np.array_split(by_step, min(_MEMORY_SAMPLES, len(by_step)))),
-        held_at_peak=held_at_peak(compilation, argument_paths),
+        held_at_peak=held_at_peak(compilation, paths),
         pin_costs=pin_costs(
             steps,
-            {schedule.inputs[i]: argument_paths[i] for i in notes},
+            {schedule.inputs[i]: paths[i] for i in notes},
             {schedule.outputs[i]: result_paths[i] for i in boundary.outputs},
         ),
         exchanges=exchanges(steps, compilation.problem.machine.overlaps, place_of),
@@ -99,29 +95,18 @@ def held_at_peak(compilation: Compilation, argument_paths: Sequence[str]) -> tup
         origin = paths.get(buffer) or place(str(sources.get(buffer, "a constant")))
         kind = without_numbers(origin) if buffer in paths else origin
         groups[kind, buffer.layout, buffer.value.shape, buffer.value.dtype].append((buffer, origin))
-    size = lambda group: len(group) * group[0][0].nbytes
-    return tuple(
-        Held(
-            f"{len(group)} x " * (len(group) > 1) + repr(group[0][0]),
-            size(group),
-            path_of(o for _, o in group),
-        )
-        for group in sorted(groups.values(), key=size, reverse=True)[:_LARGEST_VALUES]
-    )
+    rows = []
+    for group in groups.values():
+        (buffer, _), count = group[0], len(group)
+        layout = f"{count} x {buffer}" if count > 1 else str(buffer)
+        rows.append(Held(layout, count * buffer.nbytes, path_of(origin for _, origin in group)))
+    return tuple(sorted(rows, key=lambda row: -row.bytes)[:_LARGEST_VALUES])
 
 
 def _leaves(buffers: Sequence[Buffer], paths: Sequence[str], notes: Mapping[int, str]) -> tuple[Leaf, ...]:
-    written = functools.cache(lambda layout, shape, dtype: layout.describe(Value(shape, dtype)))
     return tuple(
-        Leaf(
-            path,
-            b.value.shape,
-            b.layout.dims,
-            written(b.layout, b.value.shape, b.value.dtype),
-            b.nbytes,
-            notes.get(i, ""),
-        )
-        for i, (b, path) in enumerate(zip(buffers, paths))
+        Leaf(path, buffer.value.shape, buffer.layout.dims, str(buffer), buffer.nbytes, notes.get(i, ""))
+        for i, (buffer, path) in enumerate(zip(buffers, paths))
     )
 
 
@@ -144,16 +129,12 @@ def _donations(
 def _lines(
     steps: Sequence[tuple[Step, int]], machine: Machine, place_of: Callable[[Step], str]
 ) -> tuple[Line, ...]:
-    costs: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0, 0])
+    costs: dict[str, list[Any]] = defaultdict(lambda: [0.0, 0.0, 0])
     for step, trips in steps:
         if step.seconds or step.transfers:
-            cost, waiting = costs[place_of(step)], 0.0
-            for _, axes, count in step.transfers:
-                waiting += machine.transfer_seconds(axes, count)
-                cost[2] += count * trips
-            waiting = min(waiting, step.seconds)  # less where transfers run beside other work
+            alone = sum(machine.transfer_seconds(axes, count) for _, axes, count in step.transfers)
+            cost, waiting = costs[place_of(step)], min(alone, step.seconds)  # transfers may run beside work
             cost[0] += (step.seconds - waiting) * trips
             cost[1] += waiting * trips
-    return tuple(
-        Line(source, compute, waiting, int(count)) for source, (compute, waiting, count) in costs.items()
-    )
+            cost[2] += int(sum(transfer.bytes for transfer in step.transfers)) * trips
+    return tuple(Line(source, *cost) for source, cost in costs.items())

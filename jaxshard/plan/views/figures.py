@@ -31,16 +31,11 @@ def placement(leaf: Leaf, axes: Mapping[str, int]) -> Markup:
     height = 28 if len(leaf.shape) > 1 else 10
     width = 64 if leaf.shape else 10
     colour = lambda block: _colour(block, rows * columns) if split else "#8888"
-    blocks = [
-        _box(
-            c * width / columns,
-            14 - height / 2 + r * height / rows,
-            width / columns,
-            height / rows,
-            colour(i),
-        )
-        for i, (r, c) in enumerate(itertools.product(range(rows), range(columns)))
-    ]
+    block_width, block_height, top = width / columns, height / rows, 14 - height / 2
+    blocks = []
+    for i, (row, column) in enumerate(itertools.product(range(rows), range(columns))):
+        x, y = column * block_width, top + row * block_height
+        blocks.append(tag("rect", x=x, y=y, width=block_width, height=block_height, fill=colour(i)))
     count = math.prod(axes.values())
     lines = min(next(iter(axes.values())), 4) if len(axes) > 1 else 1
     per_line = -(-count // lines)
@@ -97,10 +92,6 @@ def timeline(exchange: Exchange) -> Markup:
 def _colour(block: int, count: int) -> str:
     """Neighbours differ in lightness too, for those who cannot tell the hues apart."""
     return f"hsl({(210 + 300 * block // count) % 360},60%,{66 if block % 2 else 48}%)"
-
-
-def _box(x: float, y: float, width: float, height: float, fill: str) -> Markup:
-    return tag("rect", x=x, y=y, width=width, height=height, fill=fill)
 
 
 def _label(x: float, y: float, text: object, anchor: str) -> Markup:

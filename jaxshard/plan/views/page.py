@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from importlib import resources
 from typing import Any
 
-from jaxshard.plan.records import Line, Listing
+from jaxshard.plan.records import Collective, Line, Listing
 from jaxshard.plan.views import figures
 from jaxshard.plan.views.folding import Leaves, weights
 from jaxshard.plan.views.markup import Markup, joined, tag
@@ -115,67 +115,43 @@ def _source(reading: Reading) -> list[Markup]:
         return tag(
             "details",
             tag("summary", tag("span.code", name), f", {percent(seconds, plan.seconds)} of the time"),
-            tag(
-                "div.scroll",
-                tag("table.listing", map(row, listing.numbers, texts, found, gaps)),
-            ),
+            tag("div.scroll", tag("table.listing", map(row, listing.numbers, texts, found, gaps))),
             open="" if seconds >= plan.seconds / 10 else None,
         )
 
-    if not plan.listings:
-        return []
-    parts = [_key(compute="computing", send="communicating")]
-    parts[0] = tag(
-        "p.quiet",
-        parts[0],
-        "A line's time and bytes received are summed over all its uses and their gradients.",
-    )
-    parts += map(listed, plan.listings)
-    if "" in costs and costs[""].seconds >= plan.seconds / 200:
-        parts.append(
-            tag("p.quiet", f"{percent(costs[''].seconds, plan.seconds)} of the time has no line of yours.")
-        )
-    return parts
+    legend = "A line's time and bytes received are summed over all its uses and their gradients."
+    parts = [
+        tag("p.quiet", _key(compute="computing", send="communicating"), legend),
+        *map(listed, plan.listings),
+    ]
+    if (unplaced := costs.get("")) and unplaced.seconds >= plan.seconds / 200:
+        share = percent(unplaced.seconds, plan.seconds)
+        parts.append(tag("p.quiet", f"{share} of the time has no line of yours."))
+    return parts if plan.listings else []
 
 
 def _collectives(reading: Reading) -> Markup | None:
-    if not (rows := reading.collectives):
-        return None
+    def cells(row: Collective) -> list[str]:
+        figures_ = format_bytes(row.bytes), f"{row.count:,}", format_seconds(reading.seconds_of(row))
+        return [row.kind, "*".join(row.axes), *figures_, row.source, row.reason]
+
+    numbers = dict.fromkeys(["Received", "Launches", "Time"], "number")
     columns = {
         "Kind": "code.whole",
         "Axes": "code.whole",
-        "Received": "number",
-        "Launches": "number",
-        "Time": "number",
+        **numbers,
+        "Line": "code.whole",
+        "Reason": "reason",
     }
-    seconds = list(map(reading.seconds_of, rows))
-    cells = [
-        [
-            c.kind,
-            "*".join(c.axes),
-            format_bytes(c.bytes),
-            f"{c.count:,}",
-            format_seconds(time),
-            c.source,
-            c.reason,
-        ]
-        for c, time in zip(rows, seconds)
-    ]
-    return _table({**columns, "Line": "code.whole", "Reason": "reason"}, cells, seconds)
+    rows = reading.collectives
+    return _table(columns, list(map(cells, rows)), list(map(reading.seconds_of, rows))) if rows else None
 
 
 def _exchanges(reading: Reading) -> list[Any]:
-    drawn = [
-        [
-            tag(
-                "p",
-                tag("span.code", reading.short(each.source)),
-                f", {each.count:,} in a call: {each.reason}",
-            ),
-            figures.timeline(each),
-        ]
-        for each in sorted(reading.plan.exchanges, key=lambda each: -each.count * each.seconds)
-    ]
+    drawn = []
+    for each in sorted(reading.plan.exchanges, key=lambda each: -each.count * each.seconds):
+        caption = tag("span.code", reading.short(each.source)), f", {each.count:,} in a call: {each.reason}"
+        drawn.append([tag("p", caption), figures.timeline(each)])
     key = _key(**{"send": "sending operands", "compute": "computing", "return": "returning results"})
     shown, rest = drawn[:_FIRST_TIMELINES], drawn[_FIRST_TIMELINES:]
     return drawn and [

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 from jaxshard.cost.hardware import Machine
 from jaxshard.ir.layout import Grid
@@ -26,11 +25,6 @@ def percent(part: float, whole: float) -> str:
     return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
 
 
-def mesh_words(mesh: Any) -> str:
-    axes = ", ".join(f"{name}={size}" for name, size in mesh.shape.items())
-    return counted(mesh.size or 1, "device") + (f" ({axes})" if axes else "")
-
-
 class Reading:
     def __init__(self, plan: PlanRecord) -> None:
         self.plan = plan
@@ -39,7 +33,10 @@ class Reading:
 
     @property
     def title(self) -> str:
-        return f"{self.plan.name} on {mesh_words(self.plan.mesh)}"
+        axes = ", ".join(f"{name}={size}" for name, size in self.plan.mesh.shape.items())
+        return f"{self.plan.name} on {counted(self.plan.mesh.size or 1, 'device')}" + f" ({axes})" * bool(
+            axes
+        )
 
     @property
     def traffic(self) -> str:
@@ -50,12 +47,8 @@ class Reading:
 
     @property
     def against_limit(self) -> str:
-        limit = self.plan.memory_limit
-        return (
-            f"{percent(self.plan.peak_bytes, limit)} of the {format_bytes(limit)} limit"
-            if limit
-            else "no limit"
-        )
+        peak, limit = self.plan.peak_bytes, self.plan.memory_limit
+        return f"{percent(peak, limit)} of the {format_bytes(limit)} limit" if limit else "no limit"
 
     @functools.cached_property
     def arguments(self) -> list[Leaves]:

@@ -55,11 +55,9 @@ def as_text(reading: Reading, is_full: bool) -> str:
         part = f" ({len(chosen)} of {len(section.rows)} rows)" if len(chosen) < len(section.rows) else ""
         lines += ["", section.heading + part]
         lines += [line for i in sorted(chosen) for line in section.rows[i].lines]
-    return "\n".join(
-        lines
-        if is_whole
-        else [*lines, "Those are the rows that matter most. For all of them: print(plan.text(full=True))"]
-    )
+    if not is_whole:
+        lines.append("Those are the rows that matter most. For all of them: print(plan.text(full=True))")
+    return "\n".join(lines)
 
 
 def _fitted(sections: Sequence[_Section], room: int) -> list[set[int]]:

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 from jaxshard.api.arguments import Tree
-from jaxshard.api.checking import to_host
+from jaxshard.api.placing import to_host
 from jaxshard.errors import ShardingError
 from jaxshard.tables import records
 from jaxshard.tables.checkpoints import files

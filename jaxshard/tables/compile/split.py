@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend import source_info_util
 
 from jaxshard.api import pins
-from jaxshard.api.arguments import Binder, Structure, Tree
+from jaxshard.api.arguments import Structure, Tree
 from jaxshard.api.parallelized import Parallelized
 from jaxshard.driver.options import Options
 from jaxshard.ir.program import Op, Program
@@ -82,7 +82,7 @@ def split_step(
     donated = [key for key in structure.donated if isinstance(key, int)]
     if structure.has_keywords and {*structure.tree.fill(range(count))[-1]} <= structure.donated:
         donated.append(len(structure.names))
-    return Parallelized(step, Binder(step, ((), ()), (donated, ())), _pinned(roles, options, mesh))
+    return Parallelized(step, _pinned(roles, options, mesh), donated=(donated, ()))
 
 
 def _working_set(cache: jax.Array, slots: jax.Array, missing: jax.Array | None) -> jax.Array:
