@@ -112,9 +112,7 @@ class Binder:
         except ValueError:
             self.signature = inspect.signature(lambda *args, **kwargs: None)
         parameters = self.signature.parameters.values()
-        self.positional = [
-            p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
-        ]
+        self.positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         self.rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), None)
         self.takes_any_name = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self.static, self.donated = self._selected("static", *static), self._selected("donate", *donated)
@@ -151,26 +149,20 @@ class Binder:
         places: list[tuple[Any, Any]] = [*enumerate(bound.args), *sorted(bound.kwargs.items())]
         is_among = lambda chosen, at: at in chosen or (isinstance(at, int) and at - len(bound.args) in chosen)
         dynamic = [(place, key) for place, key in places if not is_among(self.static, place)]
+        renumbered = {place: i if isinstance(place, int) else place for i, (place, _) in enumerate(dynamic)}
         return (
             [key for place, key in dynamic if isinstance(place, int)],
             [(place, key) for place, key in dynamic if isinstance(place, str)],
             [(place, key) for place, key in places if is_among(self.static, place)],
             tuple(self._name(place) for place, _ in dynamic if isinstance(place, int)),
-            frozenset(
-                i if isinstance(place, int) else place
-                for i, (place, _) in enumerate(dynamic)
-                if is_among(self.donated, place)
-            ),
+            frozenset(new for place, new in renumbered.items() if is_among(self.donated, place)),
         )
 
     def _name(self, key: int | str) -> str:
         if isinstance(key, str):
             return key
-        return (
-            self.positional[key]
-            if key < len(self.positional)
-            else f"{self.rest}[{key - len(self.positional)}]"
-        )
+        beyond = key - len(self.positional)
+        return self.positional[key] if beyond < 0 else f"{self.rest}[{beyond}]"
 
     def _selected(self, option: str, numbers: Any, names: Any) -> frozenset[int | str]:
         """Both the position and the name of each chosen argument."""

@@ -6,6 +6,7 @@ It is traced again whenever `jax.jit` would be: for other shapes, static values 
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -66,7 +67,7 @@ class Cache:
             if exact := [each for each in suited if mesh in (None, each.mesh)]:
                 return exact[0]
             if suited:  # on the same mesh with other axis types, or without its devices
-                found = suited[0].on(mesh)
+                found = replace(suited[0], compilation=replace(suited[0].compilation, mesh=mesh))
             else:
                 compilation = compile_task(task, mesh, arrivals, report)
                 arrived = {} if self.options.plan else task.arriving(compilation.mesh, arrivals)

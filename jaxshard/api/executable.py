@@ -37,9 +37,6 @@ class Executable:
         self._jitted = functools.lru_cache(maxsize=1)(functools.partial(jitting.jitted, self.traced))
         self._described = functools.lru_cache(maxsize=1)(self._describe)
 
-    def on(self, mesh: Any) -> Executable:
-        return replace(self, compilation=replace(self.compilation, mesh=mesh))
-
     def suits(self, arrivals: Sequence[Any]) -> bool:
         """Whether this is the plan for arguments that arrive so, or the one that placed them so."""
         arriving, inputs = self.task.arriving(self.mesh, arrivals), self.compilation.decisions.inputs

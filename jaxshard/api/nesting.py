@@ -1,4 +1,4 @@
-"""A call inside `jit`, `grad`, `vmap` or a loop."""
+"""Makes a call that happens inside `jit`, `grad`, `vmap` or a loop, where the arguments are tracers."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -34,7 +34,8 @@ def call_closure(traced: Traced, options: Options, arrays: Sequence[Any], parall
     mesh, _ = meshes.asked_for(options, [])
     if mesh is None and traced.axis is not None:
         mesh = over_all_devices((jax.device_count(),), [traced.axis])
-    return parallelize(_alone(traced, options), _without_pins(options, mesh))(*traced.outer_tracers, *arrays)
+    split = parallelize(_alone(traced, options), _without_pins(options, mesh))
+    return traced.results.fill(split(*traced.outer_tracers, *arrays))
 
 
 def with_explicit_results(call: Flat, mesh: Any, shardings: Sequence[NamedSharding]) -> Flat:

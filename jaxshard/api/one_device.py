@@ -64,7 +64,8 @@ def _nudged(array: Any, count: int) -> Any:
 
 def _shaken_if_a_sum(eqn: Any) -> Any:
     """An equation with no results only prints, and is left out."""
-    if eqn.primitive in _SUMS or ("precision" in eqn.params and len(eqn.outvars) == 1):
+    is_sum = eqn.primitive in _SUMS or ("precision" in eqn.params and len(eqn.outvars) == 1)
+    if is_sum and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.inexact):
         return eqn.replace(primitive=_shaken_p, params={"original": eqn})
     return eqn if eqn.outvars else None
 
@@ -76,7 +77,8 @@ def _run_shaken(*operands: Any, original: Any) -> Any:
     usual, exact = run(), run(precision=(lax.Precision.HIGHEST,) * 2)
     error = jnp.nan_to_num(jnp.abs(usual - exact), posinf=0).mean()  # zero where products are not rounded
     either = lax.select(lax.rng_uniform(0.0, 1.0, ()) < 0.5, exact, usual)
-    return _shaken(either + (error * lax.rng_uniform(-_ERRORS, _ERRORS, usual.shape)).astype(usual.dtype))
+    amounts = lax.rng_uniform(-_ERRORS, _ERRORS, usual.shape).astype(usual.dtype)
+    return _shaken(either + amounts * error.astype(usual.dtype))
 
 
 def _shaken(x: Any) -> Any:

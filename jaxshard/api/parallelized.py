@@ -81,7 +81,7 @@ class Parallelized:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arrays, structure = self._bind(args, kwargs)
-        context = trace_context(), meshes.context_mesh()
+        context = trace_context(), (mesh := meshes.context_mesh())
         try:
             signature = context, structure, [x.sharding for x in arrays], [x.aval for x in arrays]
         except AttributeError:  # only arrays on devices have both
@@ -94,10 +94,8 @@ class Parallelized:
             refuse_structs(arrays, structure)
             found = self._cache.runner(arrays, structure)
             if isinstance(found, Traced):
-                return found.results.fill(
-                    nesting.call_closure(found, self._cache.options, arrays, Parallelized)
-                )
-            if isinstance(found, Executable) and (None in outlines or isinstance(context[1], AbstractMesh)):
+                return nesting.call_closure(found, self._cache.options, arrays, Parallelized)
+            if isinstance(found, Executable) and (None in outlines or isinstance(mesh, AbstractMesh)):
                 return found.traced.results.fill(self._call_inside_trace(arrays, structure, found))
             call = self._cache.calls[key] = found.call_for(arrays)
         if signature is not None:

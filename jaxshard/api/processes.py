@@ -1,4 +1,4 @@
-"""What the processes of one `jax.distributed` run must agree on before they run together."""
+"""Makes sure that the processes of one `jax.distributed` run have the same plan and host arrays."""
 
 import hashlib
 from collections.abc import Sequence
@@ -45,10 +45,8 @@ def _dissenters(digests: Sequence[np.ndarray], devices: Sequence[Any]) -> dict[i
     """For each digest that differs, the processes that disagree with the first."""
     with ThreadPoolExecutor(1) as thread:  # a new thread is outside the caller's traces and meshes
         rows = thread.submit(_from_each_device, np.stack(digests), devices).result()
-    found: dict[int, set[int]] = {}
-    for device, i in np.argwhere((rows != rows[0]).any(-1)).tolist():
-        found.setdefault(i, set()).add(devices[device].process_index)
-    return {i: sorted(processes) for i, processes in found.items()}
+    differs, processes = (rows != rows[0]).any(-1), np.array([device.process_index for device in devices])
+    return {i: np.unique(processes[column]).tolist() for i, column in enumerate(differs.T) if column.any()}
 
 
 def _from_each_device(local: np.ndarray, devices: Sequence[Any]) -> np.ndarray:

@@ -68,14 +68,12 @@ def trace_call(
                 raise
             elif axis is None and not is_demanded:
                 axis, mesh = unknown, AbstractMesh((jax.device_count(),), (unknown,))
-            elif is_demanded:
-                cause = f"A pin inside the function names the axis {unknown!r}"
-                raise ShardingError(
-                    f"{cause}, but the mesh has {list(mesh.shape)}. Use one of those."
-                ) from error
             else:
-                cause = f"Pins inside the function name the axes {axis!r} and {unknown!r}"
-                raise ShardingError(f"{cause}. More than one needs a `mesh`.") from error
+                raise ShardingError(
+                    f"A pin names the axis {unknown!r}, but the mesh has {list(mesh.shape)}. Use its axes."
+                    if is_demanded
+                    else f"Pins in the function name the axes {axis!r} and {unknown!r}, which needs a `mesh`."
+                ) from error
 
 
 def _trace_under(

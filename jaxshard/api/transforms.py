@@ -1,6 +1,7 @@
-"""Derivatives and `vmap` outside the decorator: transform the single-device function, then parallelize that.
+"""Lets `grad`, `jvp` and `vmap` be applied to a parallelized function.
 
-Differentiating the split program instead would lose custom derivatives, which tracing has inlined.
+Each transforms the single-device function, and the result is parallelized in turn. Differentiating the split
+program instead would lose custom derivatives, which tracing has inlined.
 """
 
 import functools

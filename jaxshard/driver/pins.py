@@ -37,14 +37,10 @@ def pinned_layouts(
 def _layout(pin: Any, value: Value, path: str, mesh: Any) -> Layout:
     spec, grid = getattr(pin, "spec", pin), Grid.of(mesh)
     axes = [axis for entry in spec for axis in spec_axes(entry)]
-    if isinstance(pin, NamedSharding) and list(pin.mesh.shape.items()) != list(mesh.shape.items()):
-        raise ShardingError(
-            f"{path} is pinned on the mesh {dict(pin.mesh.shape)}, but the plan's is {dict(mesh.shape)}. "
-            "Use one mesh for `mesh` and for every pin."
-        )
     if isinstance(pin, NamedSharding) and not same_places(pin.mesh, mesh):
         raise ShardingError(
-            f"{path} is pinned on a mesh of other devices, or in another order. Use one mesh throughout."
+            f"{path} is pinned on the mesh {dict(pin.mesh.shape)}, but the plan's, {dict(mesh.shape)}, has "
+            "other axes, other devices or another order. Use one mesh for `mesh` and for every pin."
         )
     if unknown := [axis for axis in axes if axis not in mesh.shape]:
         raise ShardingError(

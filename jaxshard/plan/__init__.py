@@ -33,8 +33,7 @@ class Plan(PlanRecord):
         """The terminal's view: one screen of the rows that matter most or, if `full`, all of them."""
         return as_text(Reading(self), full)
 
-    def __str__(self) -> str:
-        return self.text()
+    __str__ = text
 
     def __repr__(self) -> str:
         reading = Reading(self)

@@ -98,12 +98,8 @@ def write_atomically(path: AnyPath, text: str) -> None:
 
 
 def _plan(plan_type: type, fields: dict[str, Any]) -> Any:
-    axes = fields["mesh"]
-    mesh = AbstractMesh(
-        tuple(size for _, size, _ in axes),
-        tuple(name for name, _, _ in axes),
-        tuple(AxisType[kind] for _, _, kind in axes),
-    )
+    names, sizes, kinds = (tuple(axis[i] for axis in fields["mesh"]) for i in range(3))
+    mesh = AbstractMesh(sizes, names, tuple(AxisType[kind] for kind in kinds))
     shardings = {name: trees.from_json(fields[name], mesh) for name in _TREES}
     return dataclasses.replace(_typed(plan_type, fields), mesh=mesh, **shardings)
 

@@ -26,9 +26,8 @@ def to_json(node: Any) -> Any:
     kind = type(node)
     if kind in (tuple, list):
         return {kind.__name__: children}
-    if all(isinstance(key, GetAttrKey) and _is_field(key.name) for key in keys) and not isinstance(
-        node, dict
-    ):
+    has_fields = all(isinstance(key, GetAttrKey) and _is_field(key.name) for key in keys)
+    if has_fields and not isinstance(node, dict):
         fields = [key.name for key in keys]
         return {"record": children, "keys": fields, "type": f"{kind.__module__}:{kind.__qualname__}"}
     names = [key.key if isinstance(key, DictKey) else str(key).strip(".[]") for key in keys]

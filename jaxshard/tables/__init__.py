@@ -5,7 +5,7 @@ host works out which ones the batch needs and brings them there.
 
 Imports run down this list:
 
-    step, runner     a parallelized function whose arguments hold tables
+    step, runner     take over the calls whose arguments hold tables
     checkpoints/     `save` and `restore`
     compile/         turns a step on whole tables into one on the rows that it looks up
     table            what the user holds

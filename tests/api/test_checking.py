@@ -10,11 +10,12 @@ import pytest
 from jax import lax
 from jax.interpreters import mlir
 from jax.sharding import PartitionSpec as P
-from support import FREE_LINKS, integers, mesh_of, normal
+from support import FREE_LINKS, assert_same, integers, mesh_of, normal
 
 import jaxshard
 from jaxshard import ShardingError
 from jaxshard.api import checking
+from jaxshard.api.one_device import on_one_device, with_other_rounding
 from jaxshard.ir.tracing import to_jaxpr, to_program
 
 parallelize = functools.partial(jaxshard.parallelize, mesh=mesh_of(8), hardware=FREE_LINKS)
@@ -155,3 +156,24 @@ def test_check_names_the_leaf_that_differs():
     with pytest.raises(ShardingError, match=r"result\['other'\] differs"):
         step.check(normal(0, 16, 8))
     step.check(normal(0, 16, 8), tolerance=1.0)
+
+
+def test_other_rounding_moves_every_kind_of_sum_a_little_and_nothing_else(capsys):
+    def sums(x, ids):
+        jax.debug.print("once", ordered=True)
+        floats = [
+            lax.conv(x[None, None], x[None, None, :3, :3], (1, 1), "SAME"),
+            lax.cond(ids[0, 0] >= 0, lambda: jax.checkpoint(jnp.matmul)(x, x), lambda: x),
+            jnp.fft.fft(x) @ jnp.fft.fft(x),
+            jnp.zeros(8).at[ids].add(x),
+            x.cumsum(),
+        ]
+        return floats, [ids @ ids, (ids > 0) @ (ids > 0), x.max(0), x[:0] @ x]
+
+    closed = to_jaxpr(sums, *(args := (normal(0, 8, 8), integers(1, 8, 8, 8))))
+    args = args[0].astype(jnp.bfloat16).astype(np.float32), args[1]  # such arguments are not nudged
+    want, again = on_one_device(closed)(*args), next(with_other_rounding(closed, args))
+    assert [np.array_equal(a, b) for a, b in zip(want, again)] == [False] * 5 + [True] * 4
+    assert_same(again, want)
+    jax.effects_barrier()
+    assert capsys.readouterr().out == "once\n"

@@ -1,4 +1,4 @@
-"""What it costs to move values out of, or into, the layouts that the caller fixed."""
+"""Finds what a call spends on moving values out of, or into, the layouts that the caller fixed."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,7 +1,7 @@
 """A plan as HTML: no scripts, nothing fetched, and the colours of the page around it."""
 
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
@@ -163,26 +163,16 @@ def _exchanges(reading: Reading) -> list[Any]:
 
 def _memory(reading: Reading) -> list[Markup]:
     plan = reading.plan
-    cells = [
-        [held.layout, format_bytes(held.bytes), reading.short(held.source)] for held in plan.held_at_peak
-    ]
+    cells = [[row.layout, format_bytes(row.bytes), reading.short(row.source)] for row in plan.held_at_peak]
     columns = {"Most memory at the peak": "code.whole", "On a device": "number", "From": "code"}
     return [figures.memory_chart(plan.memory, plan.memory_limit), _table(columns, cells, [])]
 
 
 def _table(columns: dict[str, str], rows: Sequence[Sequence[Any]], ranks: Sequence[float]) -> Markup:
     """`columns` maps titles to classes. Of many rows the heaviest show, and the rest open below them."""
-
-    def table(chosen: Iterable[int]) -> Markup:
-        head = tag(
-            "tr", [tag("th.number" if kind == "number" else "th", title) for title, kind in columns.items()]
-        )
-        body = [
-            tag("tr", [tag(f"td.{kind}", cell) for cell, kind in zip(rows[i], columns.values())])
-            for i in sorted(chosen)
-        ]
-        return tag("div.scroll", tag("table", head, body))
-
+    head = tag("tr", [tag("th.number" if kind == "number" else "th", name) for name, kind in columns.items()])
+    body = [tag("tr", [tag(f"td.{kind}", cell) for cell, kind in zip(row, columns.values())]) for row in rows]
+    table = lambda chosen: tag("div.scroll", tag("table", head, [body[i] for i in sorted(chosen)]))
     if len(rows) <= 1.5 * _FIRST_ROWS:
         return table(range(len(rows)))
     ranked = sorted(range(len(rows)), key=lambda i: -ranks[i])

@@ -1,9 +1,9 @@
-"""What the terminal and the page both say about a plan."""
+"""Works out what the terminal and the page both say of a plan: its folded rows, and what to try next."""
 
-import dataclasses
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 from jaxshard.cost.hardware import Machine
 from jaxshard.ir.layout import Grid
@@ -52,10 +52,8 @@ class Reading:
 
     @functools.cached_property
     def arguments(self) -> list[Leaves]:
-        leaves, shared = self.plan.arguments, self._shared_notes
-        return fold_leaves(
-            [dataclasses.replace(x, note="") if argument_of(x.path) in shared else x for x in leaves]
-        )
+        is_said = lambda leaf: argument_of(leaf.path) in self._shared_notes
+        return fold_leaves([replace(x, note="") if is_said(x) else x for x in self.plan.arguments])
 
     @property
     def argument_remarks(self) -> list[str]:
@@ -85,7 +83,7 @@ class Reading:
     @functools.cached_property
     def collectives(self) -> list[Collective]:
         rows = fold_collectives(self.plan.collectives)
-        return [dataclasses.replace(row, source=self.short(row.source)) for row in rows]
+        return [replace(row, source=self.short(row.source)) for row in rows]
 
     def seconds_of(self, collective: Collective) -> float:
         """Of all its launches, were nothing to run beside them."""
