@@ -6,7 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    *("errors", "jax_internals", "units"),
+    *("errors", "disk", "jax_internals", "units"),
     *("ir", "cost", "collectives", "rules", "rewrites", "search", "schedule", "backend"),
     *("plan", "driver", "api", "tables"),
 ]

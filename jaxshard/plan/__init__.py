@@ -5,6 +5,7 @@ It is plain data (`records`), which `views` shows, `file` saves, and `comparison
 
 from typing import Any
 
+from jaxshard.disk import AnyPath
 from jaxshard.plan import file
 from jaxshard.plan.records import PlanRecord
 from jaxshard.plan.views import page
@@ -16,16 +17,16 @@ from jaxshard.units import format_bytes, format_seconds
 class Plan(PlanRecord):
     """Prints as a table, shows as a page in a notebook, and saves as JSON."""
 
-    def save(self, path: file.AnyPath) -> None:
+    def save(self, path: AnyPath) -> None:
         """Writes the whole plan as JSON, atomically. `parallelize(plan=path)` runs it with no search."""
         file.save(self, path)
 
     @classmethod
-    def load(cls, path: file.AnyPath) -> Plan:
+    def load(cls, path: AnyPath) -> Plan:
         """Needs no devices: the mesh comes back abstract."""
         return file.load(cls, path)
 
-    def save_html(self, path: file.AnyPath) -> None:
+    def save_html(self, path: AnyPath) -> None:
         """Writes the notebook's view as one file, which needs no network."""
         file.write_atomically(path, page.document(Reading(self)))
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from jax.sharding import AbstractMesh, AxisType
 
+from jaxshard.disk import AnyPath, check_local, new_file
 from jaxshard.errors import ShardingError
 from jaxshard.plan import trees
 from jaxshard.units import format_bytes
@@ -22,8 +23,6 @@ FORMAT = "jaxshard-plan"
 VERSION = 1
 _MOST_BYTES = 128 << 20  # so that a model's weights, given by mistake, are not read whole
 _TREES = ("in_shardings", "out_shardings")
-
-AnyPath = str | os.PathLike[str]
 
 
 def save(plan: Any, path: AnyPath) -> None:
@@ -41,6 +40,7 @@ def save(plan: Any, path: AnyPath) -> None:
 
 
 def load(plan_type: type, path: AnyPath) -> Any:
+    check_local(path, "plan", "file")
     try:
         with open(path, "rb") as stream:
             content = stream.read(_MOST_BYTES + 1)
@@ -78,13 +78,12 @@ def load(plan_type: type, path: AnyPath) -> Any:
 
 def write_atomically(path: AnyPath, text: str) -> None:
     """A reader sees the old file or the new one, whatever happens, and whoever else is writing."""
+    check_local(path, "plan", "file")
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        with open(draft, "x", encoding="utf-8", newline="\n") as stream:
-            stream.write(text)
-            stream.flush()
-            os.fsync(stream.fileno())
+        with new_file(draft) as stream:
+            stream.write(text.encode())
         if target.exists():
             shutil.copymode(target, draft)
         os.replace(draft, target)

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxshard.api.arguments import Tree
 from jaxshard.api.placing import to_host
+from jaxshard.disk import is_url
 from jaxshard.errors import ShardingError
 from jaxshard.tables import records, stores
 from jaxshard.tables.index import check_range
@@ -23,7 +24,7 @@ from jaxshard.tables.runtime.exclusion import exclusive
 from jaxshard.tables.runtime.handle import HASH_HEIGHT, Handle
 from jaxshard.tables.runtime.sightings import Sightings
 from jaxshard.tables.runtime.statistics import Statistics
-from jaxshard.tables.stores.opening import Location, is_url, parse
+from jaxshard.tables.stores.opening import Location, parse
 from jaxshard.units import is_whole_number, parse_bytes
 
 _DEFAULT_INIT = jax.nn.initializers.normal(0.01)

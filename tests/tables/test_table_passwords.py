@@ -50,6 +50,17 @@ def test_a_url_that_fails(form, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("url", ["https://user:Xy7@host/plan.json", "gs://Xy7/plan.json", "me:Xy7@host:21"])
+def test_a_url_is_not_a_plans_file(url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path(url).parent.mkdir(parents=True, exist_ok=True)
+    plan = jaxshard.parallelize(lambda x: x + 1).plan(ARRAY)
+    for use in (plan.save, plan.save_html, jaxshard.Plan.load, lambda at: jaxshard.parallelize(plan=at)):
+        for given in (url, Path(url), url.encode(), [url]):
+            assert_refused_quietly(use, given)
+    assert not any(path.is_file() for path in tmp_path.rglob("*"))
+
+
 @pytest.mark.parametrize("form", ["valkey://:{}@{}#a%40b", "valkey://{1}?password={0}#a%40b"])
 def test_an_encoded_password_works_and_stays_hidden(form, start_server):
     server, password = start_server(), "Xy7/#?@: é&Zq9"

@@ -12,22 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from jaxshard.disk import new_file
 from jaxshard.errors import ShardingError
-from jaxshard.tables.stores.opening import is_url
 
 MANIFEST = "jaxshard-checkpoint.json"
 FORMAT, VERSION = "jaxshard checkpoint", 1
 _DATA_FOLDER = re.compile(r"data-[0-9a-f]{32}")
 _FILE = re.compile(r"[\w-]+\.npy")
-
-
-def local_folder(path: str | os.PathLike[str]) -> Path:
-    if not isinstance(path, str | os.PathLike) or is_url(os.fspath(path)):
-        raise ShardingError(
-            "A checkpoint's path must name a local folder, and not a URL. Mount the remote storage, or copy "
-            "the folder to it."
-        )
-    return Path(path).absolute()
 
 
 @contextlib.contextmanager
@@ -41,10 +32,8 @@ def explained(action: str, path: Path, consequence: str) -> Iterator[None]:
 def write_array(folder: Path, name: str, array: np.ndarray) -> dict[str, Any]:
     """Gives the manifest's entry for the file."""
     path = folder / f"{name}.npy"
-    with open(path, "wb") as file:
+    with new_file(path) as file:
         np.save(file, array, allow_pickle=False)
-        file.flush()
-        os.fsync(file.fileno())
     return {"file": path.name, "crc32": _checksum(path)}
 
 
@@ -74,11 +63,9 @@ def _digest(manifest: Mapping[str, Any]) -> int:
 def publish(root: Path, manifest: Mapping[str, Any]) -> None:
     """The one step that replaces the old checkpoint by the new."""
     draft = root / manifest["data"] / MANIFEST
-    with open(draft, "w", encoding="utf-8") as file:
+    with new_file(draft) as file:
         whole = {"format": FORMAT, "version": VERSION, **manifest}
-        json.dump({**whole, "crc32": _digest(whole)}, file, indent=1)
-        file.flush()
-        os.fsync(file.fileno())
+        file.write(json.dumps({**whole, "crc32": _digest(whole)}, indent=1).encode())
     sync(draft.parent)
     os.replace(draft, root / MANIFEST)
     sync(root)

@@ -17,6 +17,7 @@ import numpy as np
 
 from jaxshard.api.arguments import Tree
 from jaxshard.api.placing import to_host
+from jaxshard.disk import AnyPath, check_local
 from jaxshard.errors import ShardingError
 from jaxshard.tables import records
 from jaxshard.tables.checkpoints import files
@@ -36,16 +37,16 @@ from jaxshard.tables.table import handles_in
 _KEPT = "Any earlier checkpoint there is as it was. Make room, or save somewhere else."
 
 
-def save(path: str | os.PathLike[str], state: Any) -> None:
+def save(path: AnyPath, state: Any) -> None:
     """Writes a pytree of arrays and tables to a folder, replacing the checkpoint there only once complete.
 
     With several workers, all call it, and all must see the folder.
     """
-    target = files.local_folder(path)
+    check_local(path, "checkpoint", "folder")
     arrays, tree = Tree.of(state)
     tables = _grouped(handles_in(tree))
     with exclusive(*(handle.lock for handle in tables)) as signals:
-        _write(target, arrays, tree, tables, signals)
+        _write(Path(path).absolute(), arrays, tree, tables, signals)
 
 
 def _write(
@@ -99,12 +100,13 @@ def _write(
             files.sync(target.parent)
 
 
-def restore(path: str | os.PathLike[str], like: Any) -> Any:
+def restore(path: AnyPath, like: Any) -> Any:
     """The state that was saved, in the form of `like`, whose tables it takes over and refills.
 
     Nothing changes unless the whole checkpoint is sound and fits. With several workers, all call it.
     """
-    root = files.local_folder(path)
+    check_local(path, "checkpoint", "folder")
+    root = Path(path).absolute()
     arrays, tree = Tree.of(like)
     handles = handles_in(tree)
     with workers.together(), files.explained("read", root, "Nothing was changed."):

@@ -2,23 +2,18 @@
 
 import importlib
 import os
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 
+from jaxshard.disk import is_url
 from jaxshard.errors import ShardingError
 from jaxshard.tables.stores import Store
 from jaxshard.tables.stores.cached_store import CachedStore
 from jaxshard.tables.stores.memory_store import MemoryStore
 
 Location = str | os.PathLike[str] | Sequence[str] | None
-
-
-def is_url(text: str) -> bool:
-    """Also one whose slashes a `Path` has merged, and one with a password that lacks its scheme."""
-    return bool(re.search(r"://|\w\w:[/\\]|:.*@[\w.-]+:\d", text, re.DOTALL))
 
 
 def parse(location: Location) -> str | list[str] | None:
