@@ -1,7 +1,8 @@
 """Runs a traced function on one device, as it is or with the rounding that a split might give it.
 
 A split adds terms in another order. And where an accelerator rounds a product's operands to bfloat16 or TF32,
-the split may compute the same values some other way, with no such rounding. Both are imitated at random.
+the split may compute the same values some other way, with no such rounding. Both are imitated by noise
+that depends only on the values and the run's number, so every call and every process sees the same.
 """
 
 import functools
@@ -37,9 +38,14 @@ def on_one_device(closed: Any, change: Callable[[Any], Any] = lambda eqn: eqn) -
 
 def with_other_rounding(closed: Any, arrays: Sequence[Any]) -> Iterator[list[Any]]:
     """The results of one run after another."""
-    run, arrays = on_one_device(closed, _shaken_if_a_sum), list(map(off_mesh, arrays))
-    for count in itertools.count(1):
-        yield run(*(_nudged(array, count) for array in arrays))
+    count, sums = 0, itertools.count()
+    # A callback brings each sum its seed, since an argument would have to pass through every loop and call.
+    seed_of = lambda number: np.random.SeedSequence([count, number]).generate_state(1)[0]
+    run = on_one_device(closed, lambda eqn: _shaken_if_a_sum(eqn, functools.partial(seed_of, next(sums))))
+    arrays = list(map(off_mesh, arrays))
+    while True:
+        count += 1
+        yield jax.block_until_ready(run(*(_nudged(array, count) for array in arrays)))
 
 
 def _rewritten(jaxpr: Any, change: Callable[[Any], Any]) -> Any:
@@ -62,33 +68,43 @@ def _nudged(array: Any, count: int) -> Any:
     return np.where(array.astype(jnp.bfloat16) == array, array, array * array.dtype.type(1 - count * epsilon))
 
 
-def _shaken_if_a_sum(eqn: Any) -> Any:
+def _shaken_if_a_sum(eqn: Any, get_seed: Callable[[], Any]) -> Any:
     """An equation with no results only prints, and is left out."""
     is_sum = eqn.primitive in _SUMS or ("precision" in eqn.params and len(eqn.outvars) == 1)
     if is_sum and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.inexact):
-        return eqn.replace(primitive=_shaken_p, params={"original": eqn})
+        return eqn.replace(primitive=_shaken_p, params={"original": eqn, "get_seed": get_seed})
     return eqn if eqn.outvars else None
 
 
-def _run_shaken(*operands: Any, original: Any) -> Any:
-    run = functools.partial(original.primitive.bind, *map(_shaken, operands), **original.params)
+def _run_shaken(*operands: Any, original: Any, get_seed: Callable[[], Any]) -> Any:
+    seed = jax.pure_callback(get_seed, jax.ShapeDtypeStruct((), np.uint32))
+    operands = tuple(_shaken(x, seed + 2 + i) for i, x in enumerate(operands))
+    run = functools.partial(original.primitive.bind, *operands, **original.params)
     if "precision" not in original.params:
-        return _shaken(run())
+        return _shaken(run(), seed)
     usual, exact = run(), run(precision=(lax.Precision.HIGHEST,) * 2)
     error = jnp.nan_to_num(jnp.abs(usual - exact), posinf=0).mean()  # zero where products are not rounded
-    either = lax.select(lax.rng_uniform(0.0, 1.0, ()) < 0.5, exact, usual)
-    amounts = lax.rng_uniform(-_ERRORS, _ERRORS, usual.shape).astype(usual.dtype)
-    return _shaken(either + amounts * error.astype(usual.dtype))
+    either = lax.select(_noise(error, seed) < 0, exact, usual)
+    return _shaken(either + _ERRORS * _noise(usual, seed + 1) * error.astype(usual.dtype), seed)
 
 
-def _shaken(x: Any) -> Any:
+def _shaken(x: Any, seed: jax.Array) -> Any:
     """Each entry by its own amount, which breaks ties. Whole numbers add up exactly, so they stay."""
     if not jnp.issubdtype(x.dtype, jnp.inexact):
         return x
     reach = float(jnp.finfo(x.dtype).eps) * (_ROUNDINGS if x.dtype.itemsize >= 4 else 1)
-    return jnp.where(x == jnp.round(x), x, x + x * lax.rng_uniform(-reach, reach, x.shape).astype(x.dtype))
+    return jnp.where(x == jnp.round(x), x, x + x * (reach * _noise(x, seed)))
+
+
+def _noise(x: Any, seed: jax.Array) -> Any:
+    """From -1 to 1, by a hash of each entry's place and value, so that a loop's trips differ too."""
+    bits = lax.bitcast_convert_type(jnp.real(x).astype(np.float32), np.uint32)
+    mixed = lax.iota(np.uint32, x.size).reshape(x.shape)
+    for word in (seed, bits, seed):
+        mixed = ((mixed ^ (mixed >> 16)) + word) * np.uint32(0x9E3779B1)
+    return (mixed.astype(np.float32) / 2.0**31 - 1).astype(x.dtype)
 
 
 _shaken_p = core.Primitive("shaken")
-_shaken_p.def_abstract_eval(lambda *_, original: original.outvars[0].aval)
+_shaken_p.def_abstract_eval(lambda *_, original, get_seed: original.outvars[0].aval)
 mlir.register_lowering(_shaken_p, mlir.lower_fun(_run_shaken, multiple_results=False))

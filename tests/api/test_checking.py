@@ -177,3 +177,14 @@ def test_other_rounding_moves_every_kind_of_sum_a_little_and_nothing_else(capsys
     assert_same(again, want)
     jax.effects_barrier()
     assert capsys.readouterr().out == "once\n"
+
+
+def test_other_rounding_differs_by_run_and_by_trip_but_not_by_call():
+    x = tied_columns()[0].T[[2, 5]].astype(jnp.bfloat16).astype(np.float32)
+    closed = to_jaxpr(lambda x: lax.map(jnp.sum, x), x)
+    first, second = (
+        np.array([next(runs)[0] for _ in range(32)])
+        for runs in (with_other_rounding(closed, [x]), with_other_rounding(closed, [x]))
+    )
+    np.testing.assert_array_equal(first, second)
+    assert set(np.sign(first[:, 0] - first[:, 1])) >= {-1, 1}
