@@ -101,6 +101,9 @@ class Runner:
             signals.during(lambda: step.plan(*arguments))
             self._planned.add(step)
         signals.deliver()
+        for handle in trained:  # a signal's handler may have flushed, saved or closed it
+            handle.check_usable()
+            handle.backing.mark_dirty()
         results = dict(zip(roles.computed, jax.tree.leaves(step(*arguments))))
         for handle in trained:
             own = [i for i in self._leaves[handle] if i in roles.updated]

@@ -129,6 +129,45 @@ def test_ctrl_c_does_not_wait_for_the_search(monkeypatch):
     np.testing.assert_array_equal(step(state, ids_of(0))[0].read(ALL), rows_after(1))
 
 
+@contextlib.contextmanager
+def handling(number, handler):
+    before = signal.signal(number, lambda *_: handler())
+    try:
+        yield
+    finally:
+        signal.signal(number, before)
+
+
+def test_a_handler_that_flushes_just_before_the_launch_loses_no_update(tmp_path, monkeypatch):
+    step, state = jaxshard.parallelize(add_one, donate_argnums=0), fresh_state(tmp_path)
+    monkeypatch.setattr(state[0]._handle, "check_room", lambda *_: signal.raise_signal(signal.SIGTERM))
+    with handling(signal.SIGTERM, state[0].flush):
+        step(state, ids_of(0))[0].close()
+    np.testing.assert_array_equal(Table(DIM, ROWS, 24, tmp_path).read(ALL), rows_after(1))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_ctrl_c_does_not_swallow_another_signal(order, monkeypatch):
+    (table, _), handled = fresh_state(None), []
+    send = lambda: list(map(signal.raise_signal, [signal.SIGINT, signal.SIGTERM][::order]))
+    monkeypatch.setattr(table._handle, "flush", send)
+    with handling(signal.SIGTERM, lambda: handled.append(True)), pytest.raises(KeyboardInterrupt):
+        table.flush()
+    assert handled == [True]
+
+
+def test_a_step_runs_off_the_main_thread_and_under_a_notebooks_own_handler(monkeypatch):
+    step, state, handled = jaxshard.parallelize(add_one, donate_argnums=0), fresh_state(None), []
+    with handling(signal.SIGINT, lambda: handled.append(True)):
+        own = signal.getsignal(signal.SIGINT)
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            state = pool.submit(step, state, ids_of(0)).result()
+        monkeypatch.setattr(state[0]._handle, "check_room", lambda *_: signal.raise_signal(signal.SIGINT))
+        state = step(state, ids_of(1))
+        assert handled == [True] and signal.getsignal(signal.SIGINT) is own
+    np.testing.assert_array_equal(state[0].read(ALL), rows_after(2))
+
+
 @pytest.mark.parametrize("kind", ["memory", "lmdb", "valkey"])
 def test_other_threads_read_flush_and_save_whole_steps(kind, store_of, tmp_path):
     step, state = jaxshard.parallelize(add_one, donate_argnums=0), fresh_state(store_of(kind))

@@ -18,7 +18,7 @@ class Signals:
 
     def __init__(self) -> None:
         self._handlers: dict[int, Callable[..., Any]] = {}
-        self._waiting: list[tuple[int, Any]] = []
+        self._waiting: dict[int, Any] = {}  # the frame that each signal met
         self._is_holding = False
 
     def hold(self) -> None:
@@ -38,10 +38,13 @@ class Signals:
         self.deliver()
 
     def deliver(self) -> None:
-        """Runs the handlers of the signals that have come, which may raise."""
-        while self._waiting:
-            number, frame = self._waiting.pop(0)
-            self._handlers[number](number, frame)
+        """Runs the handlers of the signals that have come: all of them, even if one raises."""
+        if self._waiting:
+            number, frame = self._waiting.popitem()
+            try:
+                self._handlers[number](number, frame)
+            finally:
+                self.deliver()
 
     def during[T](self, work: Callable[[], T]) -> T:
         """Lets signals interrupt long work that changes no table."""
@@ -53,7 +56,7 @@ class Signals:
             self._is_holding = True
 
     def _receive(self, number: int, frame: Any) -> None:
-        self._waiting.append((number, frame))
+        self._waiting[number] = frame
         if not self._is_holding:
             self.deliver()
 
