@@ -41,7 +41,8 @@ class Options:
         if isinstance(self.plan, str | os.PathLike):
             self.plan = Plan.load(self.plan)
         if not isinstance(self.plan, Plan | None):
-            raise ShardingError(f"plan is a {type(self.plan).__name__}. Give a Plan, or a saved one's path.")
+            shown = self.plan if isinstance(self.plan, int) else f"a {type(self.plan).__name__}"  # no URL
+            raise ShardingError(f"plan is {shown}. Give a Plan, or the path of a saved one.")
         if isinstance(self.in_shardings, list):
             self.in_shardings = tuple(self.in_shardings)
         self.pins = each_pin("in_shardings", self.in_shardings)
