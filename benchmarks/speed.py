@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding
 from workloads import DEVICES, WORKLOADS, Workload
 
 import jaxshard
-from jaxshard.api.checking import compare
+from jaxshard.api.checking import mismatch
 
 ROUNDS = 9
 
@@ -54,7 +54,9 @@ def measure(name: str, mesh: Mesh) -> float:
     split = jaxshard.parallelize(work.step, donate_argnums=0)
     runs = contenders(work, mesh, split)
     first = {key: jax.tree.leaves(jax.tree.map(np.array, run())) for key, run in runs.items()}
-    compare(first["jaxshard"], first["one device"], [name] * len(first["jaxshard"]), 1e-3)
+    for split, alone in zip(first["jaxshard"], first["one device"], strict=True):
+        if error := mismatch(split, alone, name, 1e-3):
+            raise SystemExit(error)
     rounds = [
         {key: timed(run) for key, run in runs.items()} for _ in range(ROUNDS)
     ]  # in turn, so drift hits all

@@ -7,7 +7,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 import jaxshard
-from jaxshard.api.checking import compare
+from jaxshard.api.checking import mismatch
 from jaxshard.ir.tracing import to_jaxpr, to_program
 from jaxshard.rewrites import ALTERNATIVES, simplify
 from jaxshard.rewrites.rewriting import rewrite
@@ -33,7 +33,9 @@ def assert_same(got, want, tolerance=1e-4):
     paths, wanted = zip(*jax.tree.leaves_with_path(want))
     found = jax.tree.leaves(got)
     assert [(a.shape, a.dtype) for a in found] == [(a.shape, a.dtype) for a in wanted]
-    compare(found, wanted, [jax.tree_util.keystr(path) for path in paths], tolerance)
+    for split, alone, path in zip(found, wanted, paths, strict=True):
+        if error := mismatch(split, alone, jax.tree_util.keystr(path), tolerance):
+            raise jaxshard.ShardingError(error)
 
 
 def split_like_one_device(fn, *args, tolerance=1e-4, **options):

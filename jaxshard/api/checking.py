@@ -35,7 +35,7 @@ def check(
     is_repeatable = not any(map(calls_back, program.walk()))
     reruns = with_other_rounding(traced.closed, arrays)
     for count in itertools.count():
-        errors = {i: _mismatch(got[i], want[i], paths[i], shares[i], moved) for i, moved in noise.items()}
+        errors = {i: mismatch(got[i], want[i], paths[i], shares[i], moved) for i, moved in noise.items()}
         if not (differing := [i for i, error in errors.items() if error]):
             return
         for i in differing:
@@ -43,13 +43,6 @@ def check(
                 raise ShardingError(errors[i])
         again = next(reruns)
         noise = {i: np.fmax(noise[i], _noise(got[i], want[i], again[i])) for i in differing}
-
-
-def compare(got: Sequence[Any], want: Sequence[Any], paths: Sequence[str], tolerance: float) -> None:
-    """Floats may differ by `tolerance` times the leaf's largest finite value. All else must be equal."""
-    for split, alone, path in zip(got, want, paths, strict=True):
-        if error := _mismatch(split, alone, path, tolerance):
-            raise ShardingError(error)
 
 
 def _epsilons(program: Program) -> list[float]:
@@ -72,7 +65,8 @@ def _noise(split: Any, alone: Any, again: Any) -> np.ndarray:
 
 
 @np.errstate(invalid="ignore")
-def _mismatch(split: Any, alone: Any, path: str, tolerance: float, noise: Any = 0.0) -> str | None:
+def mismatch(split: Any, alone: Any, path: str, tolerance: float, noise: Any = 0.0) -> str | None:
+    """Floats may differ by `tolerance` times the leaf's largest finite value. All else must be equal."""
     split, alone = _widened(split), _widened(alone)
     if split.shape != alone.shape:
         return f"{path} has the shape {split.shape}, but {alone.shape} on one device."

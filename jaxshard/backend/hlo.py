@@ -4,7 +4,6 @@ import functools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxshard.cost.traffic import RECEIVED
@@ -33,7 +32,7 @@ class Traffic(NamedTuple):
 
     bytes: Counter[str]
     launches: Counter[str]
-    open_loops: int = 0  # loops with collectives in them whose trips XLA does not know
+    open_loops: int  # loops with collectives in them whose trips XLA does not know
 
 
 def traffic_of(text: str) -> Traffic:
@@ -49,21 +48,14 @@ def traffic_of(text: str) -> Traffic:
     @functools.cache
     def total(name: str) -> Traffic:
         sizes, launches, open_loops = Counter[str](), Counter[str](), 0
-        for part, trips in parts(name):
-            sizes.update({kind: size * trips for kind, size in part.bytes.items()})
-            launches.update({kind: count * trips for kind, count in part.launches.items()})
-            open_loops += part.open_loops
-        return Traffic(sizes, launches, open_loops)
-
-    def parts(name: str) -> Iterator[tuple[Traffic, int]]:
         instructions = _INSTRUCTION.findall(computations[name][1])
         shapes = {result: shape for result, shape, *_ in instructions}
         for _, _, opcode, operands, attributes in instructions:
             if kind := _KINDS.get(opcode.removesuffix("-start")):
                 sent = _NAME.findall(operands)[: 1 if opcode.startswith("ragged") else None]
                 size = sum(_bytes(shapes[operand]) for operand in sent)
-                received = round(size * RECEIVED[kind](_group_size(attributes, devices)))
-                yield Traffic(Counter({kind: received}), Counter({kind: 1})), 1
+                sizes[kind] += round(size * RECEIVED[kind](_group_size(attributes, devices)))
+                launches[kind] += 1
             elif not opcode.endswith(("-update", "-done")):
                 attributes_only = re.sub(r'"(?:[^"\\]|\\.)*"', "", attributes)
                 called = list(map(total, _NAME.findall(" ".join(_CALLEES.findall(attributes_only)))))
@@ -71,9 +63,12 @@ def traffic_of(text: str) -> Traffic:
                     called = [max(called, key=lambda branch: branch.bytes.total())]
                 known = re.search(r'"known_trip_count":\{(?:"n":"(\d+)")?', attributes)
                 trips = 1 if opcode != "while" else int(known[1] or 0) if known else UNKNOWN_TRIPS
-                yield from ((part, trips) for part in called)
-                if opcode == "while" and not known and any(part.launches for part in called):
-                    yield Traffic(Counter(), Counter(), 1), 1
+                for part in called:
+                    sizes.update({kind: size * trips for kind, size in part.bytes.items()})
+                    launches.update({kind: count * trips for kind, count in part.launches.items()})
+                    open_loops += part.open_loops
+                open_loops += opcode == "while" and not known and any(part.launches for part in called)
+        return Traffic(sizes, launches, open_loops)
 
     return total(entry)
 

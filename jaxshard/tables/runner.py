@@ -32,7 +32,7 @@ from jaxshard.tables.runtime.cache import row_sharding
 from jaxshard.tables.runtime.exclusion import Signals, exclusive
 from jaxshard.tables.runtime.handle import Handle
 from jaxshard.tables.runtime.prefetch import Lookahead
-from jaxshard.tables.table import handles_in, wrap
+from jaxshard.tables.table import by_handle, handles_in, wrap
 
 
 class Runner:
@@ -43,10 +43,7 @@ class Runner:
         self._name, self._options, self._mesh = name, options, mesh
         self._lookaheads: list[Lookahead] = lookaheads  # the function's own list, which `prefetch` changes
         self._paths, self._wrapped = table_paths(roles.structure), handles_in(roles.results)
-        self._order = list(shortening.counts)
-        self._leaves: dict[Handle, list[int]] = {}
-        for i, handle in roles.handles.items():
-            self._leaves.setdefault(handle, []).append(i)
+        self._leaves = by_handle(roles.handles)
         self._sets = {
             handle: WorkingSet(handle, count, handle in roles.trained, mesh, options.plan is not None)
             for handle, count in shortening.counts.items()
@@ -61,7 +58,7 @@ class Runner:
     def __call__(self, arrays: list[Any]) -> Any:
         results, lookaheads = None, list(self._lookaheads)
         try:
-            with self._exclusive() as signals:
+            with exclusive(*self._leaves) as signals:
                 results = [self._launch(arrays, signals)]
                 guesses = (ahead.next_call(arrays, self.shortening.sources) for ahead in lookaheads)
                 self._while_running(next(filter(None, guesses), None))
@@ -75,6 +72,8 @@ class Runner:
     def _launch(self, arrays: list[Any], signals: Signals) -> Any:
         start, roles, trained = time.perf_counter(), self.roles, self.roles.trained
         self._raise_postponed_interrupt()
+        if not isinstance(self._mesh, Mesh):
+            raise ShardingError(f"The mesh {dict(self._mesh.shape)} has no devices. To run, pass a Mesh.")
         fields, lookups = self._fields(arrays), self._lookups(arrays)
         for handle in trained:
             handle.check_room(lookups.ids[handle], self._paths[self._leaves[handle][0]])
@@ -83,8 +82,8 @@ class Runner:
             fields.update(zip(leaves, handle.join(self._named(arrays, leaves), [fields[i] for i in leaves])))
         slots, arranged = {}, {}
         missing: dict[int, np.ndarray] = {}
-        for handle in self._order:
-            handle.cache.move_to(self._with_devices())
+        for handle in self._sets:
+            handle.cache.move_to(self._mesh)
             ids = lookups.ids[handle]
             slots[handle] = handle.load(ids) if handle in trained else handle.directory.find(ids)
             arranged[handle] = self._sets[handle].arrange(handle.cache.rows_of(slots[handle]))
@@ -178,7 +177,7 @@ class Runner:
 
     def check(self, arrays: Sequence[Any], tolerance: float | None) -> None:
         """Runs on caches of its own, which hold the rows that the batch looks up."""
-        with self._exclusive() as signals:
+        with exclusive(*self._leaves) as signals:
             fields, lookups = self._fields(arrays), self._lookups(arrays)
             caches, arranged = self._caches(arrays, fields), {}
             missing: dict[int, np.ndarray] = {}
@@ -195,9 +194,6 @@ class Runner:
                     missing |= {i: _placed(rows[i], arranged[handle].places, working.size) for i in rows}
             arguments = self._arguments(arrays, caches, arranged, missing, lookups)
             signals.during(lambda: self._current_step().check(*arguments, tolerance=tolerance))
-
-    def _exclusive(self) -> contextlib.AbstractContextManager[Signals]:
-        return exclusive(*(handle.lock for handle in self._leaves))
 
     def _named(self, arrays: Sequence[Any], leaves: Sequence[int]) -> dict[str, Any]:
         return {self._paths[i]: arrays[i] for i in leaves}
@@ -240,7 +236,7 @@ class Runner:
             program, options = self.shortening.program(sizes), self._options
             if any(sizes[handle] > rows.largest for handle, rows in self._sets.items()):
                 options = dataclasses.replace(options, plan=None)  # a saved plan has no room for this batch
-            self._steps[key] = split_step(self._name, self.roles, program, self._order, options, self._mesh)
+            self._steps[key] = split_step(self._name, self.roles, program, [*sizes], options, self._mesh)
         return self._steps[key]
 
     def _arguments(
@@ -253,12 +249,7 @@ class Runner:
     ) -> tuple[Any, ...]:
         given = [caches.get(i, array) for i, array in enumerate(arrays)]
         extras = lookups.extras({handle: found.places for handle, found in arranged.items()})
-        return self.roles.arguments(given, [arranged[h].rows for h in self._order], missing, extras)
-
-    def _with_devices(self) -> Mesh:
-        if not isinstance(self._mesh, Mesh):
-            raise ShardingError(f"The mesh {dict(self._mesh.shape)} has no devices. To run, pass a Mesh.")
-        return self._mesh
+        return self.roles.arguments(given, [arranged[h].rows for h in self._sets], missing, extras)
 
 
 def _on_host(array: Any) -> Any:

@@ -17,7 +17,7 @@ from jaxshard.tables.compile.analysis import analyse, table_paths
 from jaxshard.tables.runner import Runner
 from jaxshard.tables.runtime import siblings
 from jaxshard.tables.runtime.handle import Handle
-from jaxshard.tables.runtime.prefetch import END, Lookahead
+from jaxshard.tables.runtime.prefetch import Lookahead, looking_ahead
 from jaxshard.tables.table import handles_in
 
 
@@ -31,12 +31,12 @@ class Tables:
         self._runners.clear()
 
     def prefetch[Batch](self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        self._lookaheads.append(lookahead := Lookahead(batches))
-        try:
-            while (batch := lookahead.advance()) is not END:
-                yield batch
-        finally:
-            self._lookaheads.remove(lookahead)
+        for lookahead in looking_ahead(batches):
+            self._lookaheads.append(lookahead)
+            try:
+                yield lookahead.batch
+            finally:
+                self._lookaheads.remove(lookahead)
 
     def runner(self, arrays: Sequence[Any], structure: Structure) -> Runner | None:
         if not (handles := handles_in(structure.tree)):

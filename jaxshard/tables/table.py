@@ -21,9 +21,8 @@ from jaxshard.tables.records import INIT, Field, FirstRows
 from jaxshard.tables.runtime import writers
 from jaxshard.tables.runtime.cache import check_fits
 from jaxshard.tables.runtime.exclusion import exclusive
-from jaxshard.tables.runtime.handle import HASH_HEIGHT, Handle
+from jaxshard.tables.runtime.handle import HASH_HEIGHT, Handle, Statistics
 from jaxshard.tables.runtime.sightings import Sightings
-from jaxshard.tables.runtime.statistics import Statistics
 from jaxshard.tables.stores.opening import Location, parse
 from jaxshard.units import is_whole_number, parse_bytes
 
@@ -120,7 +119,7 @@ class Table:
                 part = np.asarray(source[first : first + stores.SCAN_IDS], table.dtype)
                 yield first + np.arange(len(part)), records.pack([part])
 
-        with exclusive(handle.lock):
+        with exclusive(handle):
             try:
                 writers.refuse_rows(handle)
             except ShardingError:
@@ -160,19 +159,19 @@ class Table:
             flat = np.where((flat < 0) & (ids.dtype.kind == "i"), flat + handle.rows, flat)
             check_range(flat, handle.rows, "Table.read")
         distinct, inverse = np.unique(flat, return_inverse=True)
-        with exclusive(handle.lock):
+        with exclusive(handle):
             (field,) = handle.fields_of({"This table": self._array}, even_if_donated=True)
             rows = records.contents_of(field, handle.read(distinct))
         return rows[inverse.reshape(ids.shape)]
 
     def flush(self) -> None:
         """Writes the cached rows to the store, which can then be opened again. Exit and `save` do so too."""
-        with exclusive(self._handle.lock):
+        with exclusive(self._handle):
             self._handle.flush_together()
 
     def close(self, discard: bool = False) -> None:
         """Flushes, frees the caches, and lets another writer have the store. `discard` skips the flush."""
-        with exclusive(self._handle.lock):
+        with exclusive(self._handle):
             if not self._handle.is_closed:
                 if not (discard or self._handle.backing.problem):
                     self._handle.flush_together()
@@ -180,7 +179,7 @@ class Table:
 
     def clear(self) -> None:
         """Deletes every row, here and in the store. Optimizer state must then be made again."""
-        with exclusive(self._handle.lock):
+        with exclusive(self._handle):
             self._handle.refill(self._handle.backing.blank(), ())
             self._array = self._handle.issue(0)
 
@@ -236,15 +235,13 @@ def wrap(handle: Handle, array: Any) -> Table:
 
 def handles_in(tree: Tree) -> dict[int, Handle]:
     """The arrays of `tree` that lie in a Table, by position."""
-
-    def walk(treedef: Any, handle: Handle | None) -> Iterator[Handle | None]:
-        if (node := treedef.node_data()) is None:
-            yield handle
-        for child in treedef.children():
-            yield from walk(child, node[1] if node[0] is Table else handle)
-
-    found = tree.arrays_only(list(walk(tree.treedef, None)))
+    within = lambda children, data: [data if isinstance(data, Handle) else x for xs in children for x in xs]
+    found = tree.arrays_only(tree.treedef.walk(within, lambda _: [None], range(tree.treedef.num_leaves)))
     return {i: handle for i, handle in enumerate(found) if handle is not None}
+
+
+def by_handle(handles: dict[int, Handle]) -> dict[Handle, list[int]]:
+    return {handle: [i for i in handles if handles[i] is handle] for handle in handles.values()}
 
 
 def _is_traced(*values: Any) -> bool:

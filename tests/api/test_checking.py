@@ -145,8 +145,8 @@ def test_check_holds_each_result_to_the_narrowest_float_behind_it():
 
 def test_one_noisy_entry_excuses_no_other():
     want, noise = np.ones(4, np.float32), np.array([1.0, 0, 0, 0])
-    assert not checking._mismatch(np.float32([-1, 1, 1, 1]), want, "w", 1e-3, noise)
-    assert "w differs" in checking._mismatch(np.float32([1, 1, 1, -1]), want, "w", 1e-3, noise)
+    assert not checking.mismatch(np.float32([-1, 1, 1, 1]), want, "w", 1e-3, noise)
+    assert "w differs" in checking.mismatch(np.float32([1, 1, 1, -1]), want, "w", 1e-3, noise)
 
 
 def test_check_names_the_leaf_that_differs():

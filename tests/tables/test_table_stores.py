@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import jax
@@ -53,6 +54,13 @@ def test_a_store_acts_as_a_dict(kind, store_of):
 
 def test_ids_are_spread_as_in_every_release():
     assert spread(np.array([0, 1, 2, 3, -1, 2**40]), 7).tolist() == [0, 1, 3, 3, 2, 0]
+
+
+def test_a_closed_table_frees_its_bookkeeping(tmp_path):
+    table = Table(4, cache_rows=1024, store=tmp_path, admit_after=2)
+    held = [weakref.ref(part) for part in (table._handle.directory, table._handle.sightings)]
+    table.close()
+    assert [part() for part in held] == [None, None]
 
 
 def test_lmdb_grows_past_its_first_map(tmp_path):

@@ -67,13 +67,10 @@ def weights(rows: Sequence[Leaves]) -> list[float]:
 
 def fold_collectives(collectives: Iterable[Collective]) -> list[Collective]:
     """Alike collectives as one, with their counts added, where the first of them runs."""
-    counts: Counter[tuple] = Counter()
-    firsts: dict[tuple, Collective] = {}
+    counts: Counter[Collective] = Counter()
     for each in collectives:
-        key = each.kind, each.axes, each.bytes, each.source, each.reason
-        counts[key] += each.count
-        firsts.setdefault(key, each)
-    return [dataclasses.replace(first, count=counts[key]) for key, first in firsts.items()]
+        counts[dataclasses.replace(each, count=0)] += each.count
+    return [dataclasses.replace(each, count=count) for each, count in counts.items()]
 
 
 def _span(numbers: Sequence[str]) -> str:

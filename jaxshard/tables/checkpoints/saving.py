@@ -32,7 +32,7 @@ from jaxshard.tables.records import Field
 from jaxshard.tables.runtime import workers
 from jaxshard.tables.runtime.exclusion import Signals, exclusive
 from jaxshard.tables.runtime.handle import Handle
-from jaxshard.tables.table import handles_in
+from jaxshard.tables.table import by_handle, handles_in
 
 _KEPT = "Any earlier checkpoint there is as it was. Make room, or save somewhere else."
 
@@ -44,8 +44,8 @@ def save(path: AnyPath, state: Any) -> None:
     """
     check_local(path, "checkpoint", "folder")
     arrays, tree = Tree.of(state)
-    tables = _grouped(handles_in(tree))
-    with exclusive(*(handle.lock for handle in tables)) as signals:
+    tables = by_handle(handles_in(tree))
+    with exclusive(*tables) as signals:
         _write(Path(path).absolute(), arrays, tree, tables, signals)
 
 
@@ -124,7 +124,7 @@ def restore(path: AnyPath, like: Any) -> Any:
     tree = tree._replace(others=tuple(zip(dict(tree.others), others)))
     state = None
     try:
-        with exclusive(*(handle.lock for handle in tables)):
+        with exclusive(*tables):
             for handle, table in tables.items():
                 seen = [files.read_array(folder, entry) for entry in table["sightings"]]
                 chunks = (files.read_array(folder, entry) for entry in table["chunks"])
@@ -153,10 +153,6 @@ def _others(tree: Tree) -> dict[str, Any]:
     """The leaves that are no arrays, by path."""
     paths = _paths(Tree(tree.treedef, ())) if tree.others else []
     return {paths[position]: leaf for position, leaf in tree.others}
-
-
-def _grouped(handles: Mapping[int, Handle]) -> dict[Handle, list[int]]:
-    return {handle: [i for i in handles if handles[i] is handle] for handle in handles.values()}
 
 
 def _from_all_workers(data: Any) -> list[Any]:

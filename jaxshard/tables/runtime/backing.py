@@ -142,12 +142,12 @@ class Backing:
     def mark_dirty(self) -> None:
         """Must come before any change, whether in the store or on the devices."""
         if self._marked != self.fields:
-            self._commit("dirty")
+            self.store.commit(self._header("dirty"))
             self._marked = list(self.fields)
 
     def mark_clean(self) -> None:
         self._marked = []  # if this fails, the header may say either
-        self._commit("clean")
+        self.store.commit(self._header("clean"))
         self._marked = None
 
     @property
@@ -160,9 +160,6 @@ class Backing:
         self.store.clear(self._header("dirty"))
         self.adopt(description)
         self.mark_dirty()
-
-    def _commit(self, state: str) -> None:
-        self.store.commit(self._header(state))
 
     def _header(self, state: str) -> dict[str, Any]:
         own = {"version": VERSION, "state": state, "workers": jax.process_count(), "active": self.active}

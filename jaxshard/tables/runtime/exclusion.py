@@ -10,6 +10,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from jaxshard.tables.runtime.handle import Handle
+
 _SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGALRM")]
 
 
@@ -62,13 +64,13 @@ class Signals:
 
 
 @contextlib.contextmanager
-def exclusive(*locks: threading.RLock) -> Iterator[Signals]:
+def exclusive(*handles: Handle) -> Iterator[Signals]:
     signals = Signals()
     try:
         signals.hold()
         with contextlib.ExitStack() as held:
-            for lock in sorted(locks, key=id):  # one order, so that two threads cannot wait for each other
-                held.enter_context(lock)
+            for handle in sorted(handles, key=id):  # one order, so two threads cannot wait for each other
+                held.enter_context(handle.lock)
             yield signals
     finally:
         signals.release()

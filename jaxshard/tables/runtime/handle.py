@@ -7,6 +7,7 @@ Whoever calls a handle holds its `lock`, through `exclusive`.
 import contextlib
 import threading
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -21,11 +22,35 @@ from jaxshard.tables.runtime import siblings, workers
 from jaxshard.tables.runtime.backing import Backing
 from jaxshard.tables.runtime.cache import Cache, default_mesh
 from jaxshard.tables.runtime.sightings import ENTRY, Sightings
-from jaxshard.tables.runtime.statistics import Statistics
 from jaxshard.tables.stores import SCAN_IDS
+from jaxshard.units import format_seconds
 
 HASH_HEIGHT = 2**31 - 19  # the rows that a hash table appears to have inside a step
 _INTERRUPTED = "A change to this Table was interrupted. Go back to a checkpoint with jaxshard.restore."
+
+
+@dataclass
+class Statistics:
+    """Counts are of the whole table, and take an id once for each training step that looks it up."""
+
+    steps: int = 0
+    hits: int = 0
+    rows_loaded: int = 0
+    rows_prefetched: int = 0  # of those loaded
+    rows_written: int = 0
+    rows_expired: int = 0
+    seconds_waited: float = 0.0  # on this worker, between a step's call and its launch
+
+    @property
+    def hit_rate(self) -> float:
+        return self.hits / max(self.hits + self.rows_loaded, 1)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.steps:,} steps, hit rate {self.hit_rate:.1%}, {self.rows_loaded:,} rows loaded "
+            f"({self.rows_prefetched:,} prefetched), {self.rows_written:,} written back, "
+            f"{self.rows_expired:,} expired, waited {format_seconds(self.seconds_waited)}"
+        )
 
 
 class Handle:
@@ -118,10 +143,8 @@ class Handle:
         is_cached = slots != ABSENT
         records = np.empty((len(ids), width(self.backing.fields)), np.uint8)
         mine = self.cache.take(slots[is_cached], workers.is_mine(ids[is_cached]))()
-        records[is_cached], records[~is_cached] = (
-            _shared(ids[is_cached], mine),
-            self.read_store(ids[~is_cached]),
-        )
+        records[is_cached] = _shared(ids[is_cached], mine)
+        records[~is_cached] = self.read_store(ids[~is_cached])
         return unpack(records, self.backing.fields)
 
     def read_store(self, ids: np.ndarray) -> np.ndarray:
@@ -229,6 +252,7 @@ class Handle:
 
     def close(self, reason: str) -> None:
         self.backing.problem, self.is_closed, self.cache.arrays = reason, True, []
+        self.directory, self.sightings, self._staged = Directory(0), None, None  # the handle may live on
         self.backing.store.close()
 
     def _write_back(self, slots: np.ndarray) -> None:

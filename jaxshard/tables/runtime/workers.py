@@ -32,7 +32,7 @@ def _stacked(array: np.ndarray) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def together(*same: np.ndarray) -> Iterator[None]:
+def together(same: np.ndarray | None = None) -> Iterator[None]:
     """If the block fails on any worker it fails on all, rather than leave the others waiting.
 
     The block must hold no collective. `same` are ids that all workers must agree on.
@@ -40,9 +40,7 @@ def together(*same: np.ndarray) -> Iterator[None]:
     if jax.process_count() == 1:
         yield
         return
-    digest = 0
-    for ids in same:
-        digest = zlib.crc32(ids.tobytes(), digest)
+    digest = 0 if same is None else zlib.crc32(same.tobytes())
     try:
         yield
     except Exception:

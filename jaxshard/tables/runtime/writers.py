@@ -76,7 +76,7 @@ def _supersede(old: Handle, rows: int | None, first_rows: FirstRows) -> None:
 
 
 def refuse_rows(handle: Handle) -> None:
-    with exclusive(handle.lock), workers.together():
+    with exclusive(handle), workers.together():
         if handle.backing.steps or next(handle.backing.store.scan(), None) is not None:
             raise ShardingError(
                 f"The store {handle.backing.store.name} has rows already, which from_array would overwrite. "
@@ -86,7 +86,7 @@ def refuse_rows(handle: Handle) -> None:
 
 def _flush_all(opener: int) -> None:
     handles = list(_OPEN.values()) if os.getpid() == opener else []
-    with exclusive(*(handle.lock for handle in handles)):
+    with exclusive(*handles):
         for handle in (handle for handle in handles if not handle.backing.problem):
             try:
                 handle.flush()
