@@ -1,32 +1,23 @@
 """Writes the `Plan` that users read. Its rows are read off the schedule, so they agree with what runs."""
 
 import functools
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxshard.cost.hardware import Machine
+from jaxshard.driver.describe.exchanges import exchanges
 from jaxshard.driver.describe.pin_costs import pin_costs
 from jaxshard.driver.pipeline import Compilation
 from jaxshard.driver.replay import recipe_of
 from jaxshard.driver.task import Task
 from jaxshard.plan import Plan
 from jaxshard.plan.places import listings, portable
-from jaxshard.plan.records import (
-    Collective,
-    Donation,
-    Exchange,
-    Fallback,
-    Held,
-    Leaf,
-    Line,
-    Span,
-    TableUpdate,
-)
+from jaxshard.plan.records import Collective, Donation, Fallback, Held, Leaf, Line, TableUpdate
 from jaxshard.plan.views.folding import path_of, without_numbers
-from jaxshard.schedule.steps import Blockwise, Buffer, Step
+from jaxshard.schedule.steps import Buffer, Step
 
 _MEMORY_SAMPLES = 200
 _LARGEST_VALUES = 8
@@ -79,7 +70,7 @@ def describe(
             {schedule.inputs[i]: paths[i] for i in notes},
             {schedule.outputs[i]: result_paths[i] for i in boundary.outputs},
         ),
-        exchanges=_exchanges(steps, compilation.problem.machine.overlaps, place_of),
+        exchanges=exchanges(steps, compilation.problem.machine.overlaps, place_of),
         listings=listings(names),
         recipe=recipe_of(compilation),
     )
@@ -147,29 +138,3 @@ def _lines(
             cost[1] += waiting * trips
             cost[2] += int(sum(transfer.bytes for transfer in step.transfers)) * trips
     return tuple(Line(source, *cost) for source, cost in costs.items())
-
-
-def _exchanges(
-    steps: Sequence[tuple[Step, int]], overlaps: bool, place_of: Callable[[Step], str]
-) -> tuple[Exchange, ...]:
-    """Lays out in time the steps that run transfers beside work: pairwise exchanges and rings."""
-    counts: Counter[tuple[str, str, tuple[Span, ...]]] = Counter()
-    for step, trips in steps:
-        if isinstance(step.action, Blockwise):
-            counts[place_of(step), step.reason, tuple(_spans(step, step.action, overlaps))] += trips
-    return tuple(Exchange(source, reason, count, spans) for (source, reason, spans), count in counts.items())
-
-
-def _spans(step: Step, blocks: Blockwise, overlaps: bool) -> Iterator[Span]:
-    """While a block is worked on, the next one's operands come and the last one's results go."""
-    clock, block_seconds = 0.0, step.bodies[0].seconds
-    for block, (coming, going) in enumerate(blocks.stages):
-        working = block_seconds if 1 <= block <= step.trips else 0.0
-        start = clock if overlaps else clock + coming + going
-        stage = (
-            Span("send", block + 1, clock, coming),
-            Span("return", block - 1, clock + coming, going),
-            Span("compute", block, start, working),
-        )
-        yield from (span for span in stage if span.seconds)
-        clock = max(start + working, clock + coming + going)
