@@ -8,12 +8,23 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src import config, core
+from jax._src import config, core, custom_partitioning_sharding_rule, ffi, flattree, state
+from jax._src.interpreters import partial_eval
 
 # The value of every setting that `jax.jit` has in its cache key, user contexts included.
 trace_context: Callable[[], tuple[Any, ...]] = config.trace_context
 # Within it, `lax.axis_size` knows these (name, size) pairs.
 named_axes = core.extend_axis_env_nd
+# The attributes of an `ffi_call`, as its caller gave them.
+ffi_attributes = ffi._unwrap_kwargs_hashable
+parse_sharding_rule = custom_partitioning_sharding_rule.str_to_sdy_sharding_rule
+# What a kernel does to a reference, which is the effect's `input`.
+RefEffect, ReadEffect = state.RefEffect, state.ReadEffect
+
+
+def trace_with_avals(fn: Callable[..., Any], avals: Sequence[Any], debug_info: Any) -> Any:
+    """Unlike `jax.make_jaxpr`, it takes the types of a kernel's references, and keeps a given name."""
+    return partial_eval.trace_to_jaxpr(fn, flattree.flatten_args(*avals), debug_info)[0]
 
 
 def lacks_mesh(error: Exception) -> bool:

@@ -24,7 +24,7 @@ from jaxshard.ir.source import Source, is_users_file
 # program is imported.
 _CALLS = {
     *("jit", "remat2", "remat_opt", "composite", "eval_jaxpr", "xla_metadata_call"),
-    *("custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "custom_partitioning", "linear_call"),
+    *("custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "linear_call"),
 }
 _CALLEE_PARAMETERS = ("jaxpr", "call_jaxpr", "call", "callee", "fwd_jaxpr")
 # The plan decides where values lie, so an operation that only places or marks one is its operand.
@@ -130,7 +130,7 @@ class _Importer:
         ):
             return operands
         source = Source(eqn.source_info.traceback, self.caller) if self.own_lines else self.caller
-        if name in _CALLS:
+        if name in _CALLS or (name == "custom_partitioning" and params["sharding_rule"] is None):
             return self.wrapped(eqn, operands, source)
         if name == "custom_linear_solve":
             counts = params["const_lengths"]

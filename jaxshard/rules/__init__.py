@@ -9,6 +9,7 @@ from jaxshard.rules import (  # noqa: F401
     effects,
     elementwise,
     indexing,
+    kernels,
     linalg,
     maps,
     random,

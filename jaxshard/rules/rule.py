@@ -71,9 +71,13 @@ class Rule:
         """The first way keeps everything whole."""
         values, operands = op.inputs + op.outputs, len(op.inputs)
         ways = [Way((WHOLE,) * len(values))]
-        if any(value.size == 0 for value in values):
+        if any(value.size == 0 for value in op.outputs):
             return ways
-        named = [_dims_by_name(names, value) for names, value in zip(self._factors(op), values)]
+        factors = self._factors(op)
+        # An empty operand with no named dimension only holds a place.
+        if any(value.size == 0 and set(names) != {None} for names, value in zip(factors, values)):
+            return ways
+        named = [_dims_by_name(names, value) for names, value in zip(factors, values)]
         for name in dict.fromkeys(name for found in named for name in found):
             if name is None or name in self.whole:
                 continue
@@ -153,11 +157,18 @@ def builtin[Maker: Callable[..., Rule | None]](
 def rule[Maker: Callable[..., Rule | None]](primitive: Any) -> Callable[[Maker], Maker]:
     """Registers `maker(*operands, **params) -> Rule` for a primitive, given as itself or by name.
 
+    A name may also be the target of a `jax.ffi.ffi_call`, whose attributes are then the parameters.
     Each operand has a `shape`, `ndim` and `dtype`. A maker that returns None leaves that use whole.
     """
     if not isinstance(primitive, str | Primitive):
         raise ShardingError(f"jaxshard.rule takes a primitive or its name, not {primitive!r}.")
     name = primitive if isinstance(primitive, str) else name_of(primitive)
+    if name in ("pallas_call", "mpmd_map"):
+        raise ShardingError(
+            f"{name} takes no rule: its grid has the whole shapes built in, so it would overrun a shard. "
+            "jaxshard splits a kernel itself where it can show that to be right. For one that stays whole, "
+            "use jax.experimental.custom_partitioning, and build the kernel from the shapes of the shards."
+        )
 
     def register(maker: Maker) -> Maker:
         USERS_RULES[name] = lambda op: maker(*op.inputs, **op.params)

@@ -26,6 +26,29 @@ import gc, jax.ad_checkpoint, jax.experimental, jax.image, jax.scipy.linalg, jax
 from jax.extend.core import Primitive
 print(*{found.name for found in gc.get_objects() if isinstance(found, Primitive)})
 """
+NEVER_IN_A_PLAN = {
+    "it names a mesh axis, which a single-device function does not have": """
+        all_gather all_gather_done all_gather_invariant all_gather_reduced all_gather_reduced_start
+        all_gather_start all_to_all all_to_all_done all_to_all_start axis_index pbroadcast pbroadcast_done
+        pbroadcast_dynamic pbroadcast_start pmax pmax_scatter pmin pmin_scatter ppermute ppermute_done
+        ppermute_start precv preduced psend psum psum_done psum_invariant psum_invariant_start psum_start
+        pvary pxor ragged_all_to_all reduce_scatter reduce_scatter_done reduce_scatter_start
+        reduced_vary_cast reduced_vary_cast_p unreduced_pmax unreduced_pmin unreduced_psum
+        unreduced_psum_start unreduced_reduce_scatter unreduced_reduce_scatter_start vary_unreduced_cast
+        vary_unreduced_cast_p core_map global_array_to_host_local_array host_local_array_to_global_array
+    """,
+    "it works on a reference or a token, which tracing refuses": """
+        accum_grad_in_ref addupdate after_all box_get box_set create_linear create_token empty_ref free_ref
+        freeze get log_extend log_read new_box new_log new_ref pin run_state swap unpin
+    """,
+    "JAX uses it only while it transforms or lowers a function": """
+        broadcast_to call_hi_primitive_linearized check custom_jvp_call_jaxpr custom_lin dim_as_value
+        dimension_size dynamic_update_slice_async_done dynamic_update_slice_async_start from_edtype
+        iota_2x32_shape shape_assertion tie to_edtype unreachable zeros_like
+        dot_product_attention_bwd dot_product_attention_fwd
+        dot_product_attention_fp8_bwd dot_product_attention_fp8_fwd
+    """,
+}
 MODULES = [jnp, jnp.linalg, jnp.fft, jax.nn, jax.lax, jax.scipy.linalg, jax.scipy.special, jax.scipy.signal]
 LEFT_OUT = {
     *("empty", "empty_like", "ndarray", "rng_uniform"),  # their results are not defined
@@ -44,8 +67,9 @@ def test_each_primitive_has_a_rule_or_a_reason_for_none():
     names = set(subprocess.check_output([sys.executable, "-c", LIST_PRIMITIVES], text=True).split())
     handled = {*RULES, *ABSORBED, "scan", "while", "cond", "optimization_barrier", "sharding_constraint"}
     assert len(names) > 250
-    assert names - handled - WHY_NO_RULE.keys() == set()
-    assert handled & WHY_NO_RULE.keys() == set()
+    never = {*each.split() for each in NEVER_IN_A_PLAN.values()}
+    assert names - handled - never - WHY_NO_RULE.keys() == set()
+    assert never & {*handled, *WHY_NO_RULE} == set()
 
 
 def first_use(fn):

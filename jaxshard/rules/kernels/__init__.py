@@ -1,0 +1,3 @@
+"""Operations that call compiled code: cuDNN attention, Pallas kernels and foreign calls."""
+
+from jaxshard.rules.kernels import cudnn, foreign, pallas, partitioned  # noqa: F401
