@@ -130,7 +130,7 @@ class _Importer:
         ):
             return operands
         source = Source(eqn.source_info.traceback, self.caller) if self.own_lines else self.caller
-        if name in _CALLS or (name == "custom_partitioning" and params["sharding_rule"] is None):
+        if name in _CALLS or (name == "custom_partitioning" and (eqn.effects or not params["sharding_rule"])):
             return self.wrapped(eqn, operands, source)
         if name == "custom_linear_solve":
             counts = params["const_lengths"]

@@ -1,3 +1,3 @@
-"""Operations that call compiled code: cuDNN attention, Pallas kernels and foreign calls."""
+"""Operations that call compiled code: cuDNN attention, Pallas kernels, and foreign calls."""
 
-from jaxshard.rules.kernels import cudnn, foreign, pallas, partitioned  # noqa: F401
+from jaxshard.rules.kernels import cudnn, foreign, mosaic_gpu, pallas, partitioned  # noqa: F401

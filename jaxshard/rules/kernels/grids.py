@@ -31,7 +31,11 @@ class Walk(NamedTuple):
 def is_self_contained(kernel: core.Jaxpr) -> bool:
     """Whether it touches nothing but its own references."""
     only_references = all(isinstance(effect, jax_internals.RefEffect) for effect in kernel.effects)
-    return only_references and not any(eqn.primitive.name in _STATEFUL for eqn in equations(kernel))
+    return only_references and not keeps_state(kernel)
+
+
+def keeps_state(kernel: core.Jaxpr) -> bool:
+    return any(eqn.primitive.name in _STATEFUL for eqn in equations(kernel))
 
 
 class KernelGrid:
@@ -103,7 +107,5 @@ class KernelGrid:
         """Only a `program_id` at the top level of the kernel can be given the global position."""
         maps = [block.index_map_jaxpr for block in self.mapping.block_mappings]
         nested = [eqn for inner in (*maps, *core.subjaxprs(self.kernel)) for eqn in equations(inner)]
-        if any(e.primitive.name == "program_id" and self.own_axes[e.params["axis"]] == axis for e in nested):
-            return True
-        is_named = self.mapping.grid_names is not None and self.mapping.grid_names[axis] is not None
-        return is_named and any(eqn.primitive.name == "axis_index" for eqn in [*nested, *self.kernel.eqns])
+        ids = [self.own_axes[eqn.params["axis"]] for eqn in nested if eqn.primitive.name == "program_id"]
+        return axis in ids or any(eqn.primitive.name == "axis_index" for eqn in nested)

@@ -4,16 +4,16 @@ The kernel still sees global positions. Where it needs them, the position of the
 as one more prefetched table. The kernel's own tables stay whole.
 """
 
-import copy
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import partial_eval
+lazy import jax.experimental.pallas.tpu as tpu
 
 from jaxshard.ir.program import Op
 from jaxshard.ir.traits import NO_TRAITS, Trait
@@ -21,8 +21,6 @@ from jaxshard.rules.kernels import jaxprs
 from jaxshard.rules.kernels.grids import KernelGrid, is_self_contained
 from jaxshard.rules.rule import Rule, all_whole, builtin
 from jaxshard.rules.site import Site
-
-lazy import jax.experimental.pallas.tpu as tpu
 
 
 def _traits(op: Op) -> Trait:
@@ -117,7 +115,9 @@ def _run(grid: KernelGrid, site: Site, *shards: Any) -> Sequence[Any]:
         grid_mapping=local_mapping,
         out_avals=tuple(jaxprs.retraced(aval).update(shape=site.local_shape(i)) for i, aval in results),
         input_output_aliases=tuple((i + len(table), j) for i, j in grid.aliases),
-        cost_estimate=_share(params["cost_estimate"], math.prod(site.parts(-1, d) for d in split.values())),
+        cost_estimate=jaxprs.share_of(
+            params["cost_estimate"], math.prod(site.parts(-1, d) for d in split.values())
+        ),
     )
 
 
@@ -135,8 +135,3 @@ def _needs_position(grid: KernelGrid, site: Site, axis: int) -> bool:
 
 def _table_type(length: int) -> Any:
     return tpu.SMEM((length,), np.int32).get_ref_aval()
-
-
-def _share(estimate: Any, parts: int) -> Any:
-    counts: Mapping[str, int] = vars(estimate) if estimate else {}
-    return estimate and copy.replace(estimate, **{key: count // parts for key, count in counts.items()})

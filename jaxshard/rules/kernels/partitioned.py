@@ -1,4 +1,4 @@
-"""Functions with `custom_partitioning`. The `sharding_rule` gives the ways to split, and `partition` the code.
+"""Functions with `custom_partitioning`. The `sharding_rule` gives the ways, and `partition` the code.
 
 `partition` may communicate, and may ask for other layouts than it was offered. Both are traced and priced.
 """
@@ -55,7 +55,7 @@ def _partitioned(op: Op, *, sharding_rule: Any, call: Any, **_: Any) -> Rule:
 
 
 def _from_callable(op: Op) -> Any:
-    """It takes the static arguments, a mesh and MLIR types. No mesh is chosen yet, so it gets an empty one."""
+    """It takes the static arguments, a mesh and MLIR types. A rule has no mesh, so it gets an empty one."""
     with mlir.make_ir_context(), ir.Location.unknown():
         tensor = lambda value: ir.RankedTensorType.get(value.shape, mlir.dtype_to_ir_type(value.dtype))
         types = list(map(tensor, op.inputs)), list(map(tensor, op.outputs))
@@ -102,7 +102,8 @@ def _run(site: Site, *shards: Any) -> Sequence[Any]:
     if not is_even or [result.shape for result in results] != shapes:
         raise ShardingError(
             f"{op.source}: `partition` asks for {[each.spec for each in shardings]}, and its function gives "
-            f"{[result.shape for result in results]}. It must split evenly, and give shards of shapes {shapes}."
+            f"{[result.shape for result in results]}. "
+            f"It must split evenly, and give shards of shapes {shapes}."
         )
     return [_moved(*each, grid) for each in zip(results, op.outputs, wanted[count:], site.layouts[count:])]
 
@@ -113,7 +114,7 @@ def _entries(layout: Layout) -> list[Any]:
 
 
 def _moved(shard: Any, value: Value, before: Layout, after: Layout, grid: Grid) -> Any:
-    """A rule does not know the hardware, so it takes the route that `collectives.reshard` takes by default."""
+    """A rule does not know the hardware, so it takes the default route of `collectives.reshard`."""
     for hop in route(
         value.shape, value.dtype.itemsize, before, after, Machine.of(PROFILES["h100"], grid)
     ).hops:

@@ -4,7 +4,7 @@ An integer that depends only on the position is an array that broadcasts to the 
 That tells which steps take a branch, and so which of them start their scratch memory afresh.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +12,9 @@ from jax.extend import core
 
 from jaxshard.ir.constants import ON_INTEGERS
 
-_ON_SCALARS = {
-    **{name: ON_INTEGERS[name] for name in "add sub mul rem max min eq ne lt le gt ge and or xor".split()},
-    "convert_element_type": ON_INTEGERS["convert_element_type"],
-    "select_n": ON_INTEGERS["select_n"],
+_AS_ON_ARRAYS = "add sub mul rem max min eq ne lt le gt ge and or xor convert_element_type select_n"
+_ON_SCALARS: dict[str, Callable[..., Any]] = {
+    **{name: ON_INTEGERS[name] for name in _AS_ON_ARRAYS.split()},
     "div": lambda x, y: np.where(y == 0, -1, (x - np.fmod(x, y)) // y),
     "sign": np.sign,
     "not": np.invert,
@@ -33,7 +32,7 @@ def follow(jaxpr: core.Jaxpr, operands: Sequence[Any]) -> list[Any]:
 
 
 def _read(known: dict[Any, Any], atom: Any) -> Any:
-    return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, core.Literal) else known.get(atom)
+    return np.asarray(atom.val, atom.aval.dtype) if hasattr(atom, "val") else known.get(atom)
 
 
 def _results(eqn: Any, operands: Sequence[Any]) -> Sequence[Any]:

@@ -10,7 +10,6 @@ import pytest
 from jax import lax
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 from support import integers, kinds, mesh_of, normal, split_like_one_device
 
@@ -132,7 +131,8 @@ def test_fp8_gives_the_largest_magnitudes_of_all_devices():
         *gradients, largest = pull_back(results)
         return [x.astype(float) for x in (results[0], *gradients)], (results[1:], largest["amax_dK"])
 
-    assert kinds(split(step, *qkv(dtype=jnp.float8_e4m3fn), results=(BOTH, P()))) == {"pmax"}
+    args = [normal(seed, 2, 128, 2, 128).astype(jnp.float8_e4m3fn) for seed in range(3)]
+    assert kinds(split(step, *args, results=(BOTH, P()))) == {"pmax"}
 
 
 def test_what_depends_on_the_whole_call_does_not_split():
@@ -161,8 +161,8 @@ def test_a_causal_mask_halves_the_flops():
 
 def test_the_kernels_are_lowered_for_shards():
     attend = lambda *qkv: jax.nn.dot_product_attention(*qkv, is_causal=True, implementation="cudnn")
-    pins, mesh = {"in_shardings": BOTH, "out_shardings": BOTH}, AbstractMesh((4, 2), ("x", "y"))
-    text = jaxshard.parallelize(gradients(attend), mesh=mesh, hardware="h100", **pins).lower(*qkv()).as_text()
+    step = jaxshard.parallelize(gradients(attend), mesh=mesh_of(4, 2), in_shardings=BOTH, out_shardings=BOTH)
+    text = jax.jit(step).trace(*qkv()).lower(lowering_platforms=("cuda",)).as_text()
     calls = [line for line in text.splitlines() if "__cudnn$" in line]
     shapes = [re.findall(r"tensor<(\w+)xbf16>", call.rpartition(" : (")[2])[:2] for call in calls]
     assert shapes == [["1x16x2x16", "1x16x1x16"]] * 2

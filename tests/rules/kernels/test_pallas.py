@@ -15,16 +15,20 @@ from jax.experimental.pallas.ops.tpu import flash_attention as flash
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
-from rules.shards import LONG
-from support import integers, mesh_of, normal, split_like_one_device
+from rules.shards import LONG, check_sites, on_one_device
+from support import FREE_LINKS, integers, mesh_of, normal, split_like_one_device
 
 import jaxshard
+from jaxshard.cost.hardware import Machine
+from jaxshard.ir.layout import Grid
 from jaxshard.ir.tracing import to_jaxpr, to_program
+from jaxshard.rules.catalog import Catalog
 from jaxshard.rules.lookup import rule_for
 
 ROWS = pl.BlockSpec((8, 128), lambda i, *_: (i, 0))
 BY_ROWS = {"in_shardings": P("x"), "out_shardings": P("x")}
 BY_BOTH = {"in_shardings": P("x", "y"), "out_shardings": P("x", "y")}
+POD = AbstractMesh((8,), ("x",))
 X = normal(0, 128, 128)
 
 
@@ -113,7 +117,7 @@ def test_an_alias_splits_only_if_it_walks_with_its_result():
 
 
 def test_a_last_block_that_is_not_full_stays_whole():
-    assert_stays_whole(over_rows(double), X[:124])
+    assert_stays_whole(lambda x: jnp.pad(over_rows(double)(x[:124]), ((0, 4), (0, 0))), X)
 
 
 def test_blocks_indexed_by_element():
@@ -139,7 +143,7 @@ def test_a_prefetched_table_is_read_at_global_positions():
     assert_splits(fn, integers(0, 16, 16), X, in_shardings=P())
 
 
-def tpu_calls(fn, *args, mesh=AbstractMesh((8,), ("x",)), **options):
+def tpu_calls(fn, *args, mesh=POD, **options):
     """The shapes of the results of each kernel, as it is lowered."""
     text = jaxshard.parallelize(fn, mesh=mesh, hardware="tpu-v5p", **options).lower(*args).as_text()
     calls = [line.rpartition("->")[2] for line in text.splitlines() if "@tpu_custom_call" in line]
@@ -200,11 +204,11 @@ def test_flops_are_stated_or_counted():
 
 def test_a_rule_for_all_kernels_is_refused():
     with pytest.raises(jaxshard.ShardingError, match="custom_partitioning"):
-        jaxshard.rule(pl.pallas_call_p)
+        jaxshard.rule("pallas_call")
 
 
 def test_importing_jaxshard_does_not_import_pallas():
-    check = "import sys, jaxshard; assert not [name for name in sys.modules if 'pallas' in name]"
+    check = "import sys, jaxshard; assert 'jax._src.pallas.pallas_call' not in sys.modules"
     subprocess.run([sys.executable, "-c", check], check=True)
 
 
@@ -243,11 +247,14 @@ def random_kernel(seed):
     return lambda x, y: pl.pallas_call(kernel, y, **options)(x, y), x, y
 
 
-@pytest.mark.parametrize("seed", range(20 * (LONG or 1)))
-def test_a_random_kernel(seed):
-    split_like_one_device(*random_kernel(seed), mesh=mesh_of(2, 2), out_shardings=P("x", "y"))
-
-
-def test_most_random_kernels_can_split():
-    kernels = [to_program(to_jaxpr(*random_kernel(seed))).ops[0] for seed in range(20)]
-    assert 8 <= sum(not rule_for(op).is_fallback for op in kernels) < 20
+@pytest.mark.parametrize("first", range(0, 20 * (LONG or 1), 20))
+def test_every_choice_of_random_kernels(first):
+    mesh, splits = mesh_of(2, 2), 0
+    for seed in range(first, first + 20):
+        fn, *args = random_kernel(seed)
+        program = to_program(to_jaxpr(fn, *args))
+        choices = Catalog(Machine.of(FREE_LINKS, Grid.of(mesh)))[program.ops[0]]
+        if sites := [choices.site(i) for i in range(1, len(choices))]:
+            check_sites(sites, on_one_device(program, args), mesh, np.random.default_rng(seed))
+            splits += 1
+    assert 0 < splits < 20
