@@ -26,11 +26,13 @@ X, Y = normal(0, 8, 128), normal(1, 4, 128)
 def stand_in(*operands, meshes, jaxprs, out_avals, **_):
     """On CPU, every step of the grid writes into zeros of its own, and the results are added."""
 
+    refs, (scope,) = jaxprs[0].invars, jaxprs[0].eqns
+
     def step():
-        zeros = [jnp.zeros(aval.shape, aval.dtype) for aval in out_avals]
-        return jaxpr_as_fun(discharge_state(jaxprs[0], strip_memory_space=True))(*operands, *zeros)[
-            len(operands) :
-        ]
+        arrays = dict(zip(refs, [*operands, *(jnp.zeros(aval.shape, aval.dtype) for aval in out_avals)]))
+        body = discharge_state(scope.params["jaxpr"].with_consts([]), strip_memory_space=True)
+        arrays.update(zip(scope.invars, jaxpr_as_fun(body)(*map(arrays.get, scope.invars))))
+        return list(arrays.values())[len(operands) :]
 
     for name, size in meshes[0].shape.items():
         step = jax.vmap(step, axis_name=name, axis_size=size)
@@ -48,7 +50,9 @@ def over_rows(row_of):
         def _(_):
             out[i] = row_of(i, x, y)
 
-    return lambda x, y: plgpu.kernel(kernel, out_type=X, grid=(8,), grid_names=("rows",))(x, y)
+    return lambda x, y: plgpu.kernel(
+        kernel, out_type=jax.ShapeDtypeStruct(X.shape, X.dtype), grid=(8,), grid_names=("rows",)
+    )(x, y)
 
 
 def test_rows_split_with_their_groups_and_under_vmap():
