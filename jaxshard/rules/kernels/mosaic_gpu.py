@@ -6,8 +6,9 @@ row, and of every result. A smaller grid on shards of those arrays then does the
 
 import copy
 import functools
+import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -102,10 +103,11 @@ class _Uses:
         """Clears the operands that it accounts for."""
         views = eqn.params[access.tree].unflatten(access.leaves(eqn))
         rows: dict[Hashable, Walk] = {}
-        for dim, index in enumerate(getattr(views[0], "indices", ()) if views else ()):
-            position = operands[index.number] if isinstance(index, _Operand) else None
-            if isinstance(position, _Position) and position.axis not in rows:
-                rows[position.axis], operands[index.number] = Walk(dim, position.group), None
+        for view, dims in _indexers(views):
+            for dim, index in zip(dims, view.indices):
+                position = operands[index.number] if isinstance(index, _Operand) else None
+                if dim is not None and isinstance(position, _Position) and position.axis not in rows:
+                    rows[position.axis], operands[index.number] = Walk(dim, position.group), None
         self._accesses[operands[access.ref]].append(rows)
         operands[access.ref] = None
 
@@ -146,6 +148,22 @@ def _access(eqn: Any) -> _Access | None:
         case "copy_smem_to_gmem":
             return _Access(1, "dst_transforms_treedef", 2 + eqn.params["src_transforms_treedef"].num_leaves)
     return None
+
+
+def _indexers(views: Sequence[Any]) -> Iterator[tuple[Any, Sequence[int | None]]]:
+    """The steps of `ref.at[i][j]`, each with the dimensions of the array that it sees in full."""
+    dims: Sequence[int | None] | None = None
+    for view in itertools.takewhile(lambda view: hasattr(view, "indices"), views):
+        dims = range(len(view.shape)) if dims is None else dims
+        yield view, dims
+        if view.int_indexer_shape:
+            return
+        kept = [each for each in zip(dims, view.indices, view.shape) if hasattr(each[1], "stride")]
+        dims = [dim if _is_all(index, size) else None for dim, index, size in kept]
+
+
+def _is_all(index: Any, size: int) -> bool:
+    return hasattr(index, "stride") and (index.start, index.size, index.stride) == (0, size, 1)
 
 
 def _passed_inside(eqn: Any) -> slice | None:
@@ -197,12 +215,18 @@ def _local_params(eqn: Any, operands: Sequence[Any]) -> dict[str, Any]:
         ]
         return eqn.params | ({"branches": tuple(inner)} if "branches" in eqn.params else {"jaxpr": inner[0]})
     params = jaxprs.retraced_params(eqn.params)
-    if (access := _access(eqn)) and (shape := operands[access.ref].shape) != eqn.invars[
-        access.ref
-    ].aval.shape:
-        # Indices remember the shape of what they index.
+    if (access := _access(eqn)) and operands[access.ref].shape != eqn.invars[access.ref].aval.shape:
         views = params[access.tree].unflatten(access.leaves(eqn))
-        params[access.tree] = jax.tree.structure(
-            type(views)([copy.replace(views[0], shape=shape), *views[1:]])
-        )
+        resized = [_resized(view, dims, operands[access.ref].shape) for view, dims in _indexers(views)]
+        params[access.tree] = jax.tree.structure(type(views)([*resized, *views[len(resized) :]]))
     return params
+
+
+def _resized(view: Any, dims: Sequence[int | None], shard: Shape) -> Any:
+    """Indices remember the shape of what they index."""
+    shape = tuple(size if dim is None else shard[dim] for dim, size in zip(dims, view.shape))
+    indices = tuple(
+        copy.replace(index, size=after) if _is_all(index, before) else index
+        for index, before, after in zip(view.indices, view.shape, shape)
+    )
+    return copy.replace(view, indices=indices, shape=shape)

@@ -69,6 +69,7 @@ def test_rows_split_with_their_groups_and_under_vmap():
         lambda i, x, y: x[i] + i.astype(np.float32),
         lambda i, x, y: x[i] + x[0],
         lambda i, x, y: x[7 - i],
+        lambda i, x, y: x.at[4:][lax.div(i, 2)],
         lambda i, x, y: x[lax.div(i, 2)],
         lambda i, x, y: x[i] + x[...].sum(0),
     ],
