@@ -3,13 +3,24 @@
 Look here first when a new release of JAX breaks something.
 """
 
+import inspect
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src import config, core, custom_partitioning_sharding_rule, ffi, flattree, state
-from jax._src.interpreters import partial_eval
+from jax._src import (
+    compute_on,
+    config,
+    core,
+    custom_partitioning_sharding_rule,
+    ffi,
+    flattree,
+    state,
+    xla_bridge,
+)
+from jax._src.interpreters import mlir, partial_eval
+from jax._src.state import discharge
 
 # The value of every setting that `jax.jit` has in its cache key, user contexts included.
 trace_context: Callable[[], tuple[Any, ...]] = config.trace_context
@@ -27,6 +38,39 @@ def trace_with_avals(fn: Callable[..., Any], avals: Sequence[Any], debug_info: A
     return partial_eval.trace_to_jaxpr(fn, flattree.flatten_args(*avals), debug_info)[0]
 
 
+# Within it, operations are marked to run where `compute_on` was told, such as "device_host".
+computing_on = compute_on.extend_compute_type
+
+
+def compute_type(context: core.JaxprEqnContext) -> str | None:
+    return context.configs[config.jaxpr_eqn_ctx_names().index(config.compute_on_context_manager.name)]
+
+
+def struct(shape: Any, dtype: Any, on_host: bool, **options: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(
+        shape, dtype, _memory_space=core.MemorySpace.Host if on_host else None, **options
+    )
+
+
+def plain_jax_inside(primitive: core.Primitive, is_portable: bool) -> Callable[..., Any] | None:
+    """The function of which `mlir.lower_fun` made the primitive's lowering for this platform, if it did.
+
+    With `is_portable`, the lowering is the one for any platform.
+    """
+    platforms = [] if is_portable else xla_bridge.expand_platform_alias(jax.default_backend())
+    tables = [*(mlir._platform_specific_lowerings.get(name, {}) for name in platforms), mlir._lowerings]
+    rule = next((table[primitive].rule for table in tables if primitive in table), None)
+    if getattr(rule, "__code__", None) is not mlir.lower_fun(abs).__code__:
+        return None
+    return inspect.getclosurevars(rule).nonlocals["fun"]  # type: ignore[arg-type]
+
+
+def without_refs(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    """With the references that it makes and drops itself turned into plain values, as `jit` does."""
+    has_refs = any(isinstance(effect, core.InternalMutableArrayEffect) for effect in jaxpr.effects)
+    return discharge.discharge_state(jaxpr) if has_refs else jaxpr
+
+
 def lacks_mesh(error: Exception) -> bool:
     """Whether a bare PartitionSpec was used with no mesh."""
     return "non-empty mesh" in str(error)
@@ -39,6 +83,7 @@ def unknown_axis(error: Exception) -> str | None:
 
 
 def is_from_shard_map(error: Exception) -> bool:
+    """Whether a `shard_map` found another mesh around it than its own, or other types than its specs."""
     return "passed to shard_map" in str(error)
 
 

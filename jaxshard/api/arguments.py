@@ -9,6 +9,8 @@ import jax
 import numpy as np
 
 from jaxshard.errors import ShardingError
+from jaxshard.ir.offloading import is_on_host
+from jaxshard.jax_internals import struct
 
 HostValue = np.ndarray | np.generic | int | float | complex
 
@@ -181,7 +183,7 @@ class Binder:
 
 
 def structs_of(arrays: Sequence[Any], structure: Structure) -> tuple[jax.ShapeDtypeStruct, ...]:
-    """Shapes and dtypes alone: a mesh must not leak into the trace."""
+    """Shapes, dtypes and memories alone: a mesh must not leak into the trace."""
     avals: list[Any] = []
     try:
         avals.extend(map(jax.typeof, arrays))
@@ -190,7 +192,13 @@ def structs_of(arrays: Sequence[Any], structure: Structure) -> tuple[jax.ShapeDt
             f"{structure.paths()[len(avals)]} is not a value that JAX can take. Convert it, or make it "
             f"static. {error}"
         ) from None
-    return tuple(jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type) for aval in avals)
+    for i, aval in enumerate(avals):
+        if aval.sharding.spec.unreduced or not all(isinstance(size, int) for size in aval.shape):
+            raise ShardingError(
+                f"{structure.paths()[i]} is {aval}, which has a symbolic size or an unreduced axis. "
+                "Give it a fixed shape, and finish its sum with jax.reshard."
+            )
+    return tuple(struct(aval.shape, aval.dtype, is_on_host(aval), weak_type=aval.weak_type) for aval in avals)
 
 
 def arrivals_of(arrays: Sequence[Any]) -> list[Any]:

@@ -13,7 +13,7 @@ import jax
 from jax.extend.backend import register_backend_cache
 from jax.sharding import Mesh
 
-from jaxshard.api import meshes, nesting
+from jaxshard.api import meshes, nesting, pins
 from jaxshard.api.arguments import Structure, arrivals_of, structs_of
 from jaxshard.api.executable import Executable
 from jaxshard.api.kinds import ArgumentKind, Runner
@@ -45,7 +45,8 @@ class Cache:
         """A function that closes over values of an enclosing transformation has a trace, but no plan."""
         if special := next(filter(None, (kind.runner(arrays, structure) for kind in self.kinds)), None):
             return special
-        structs, arrivals = structs_of(arrays, structure), arrivals_of(arrays)
+        structs = pins.in_pinned_memory(structs_of(arrays, structure), self.options, structure)
+        arrivals = arrivals_of(arrays)
         with jax.sharding.use_abstract_mesh(meshes.NO_MESH):  # the function sees the plan's mesh instead
             key = trace_context(), structure, structs
         known = self._executables.setdefault(key, [])
@@ -55,7 +56,7 @@ class Cache:
         mesh = mesh or meshes.mesh_of_tracers(arrays)
         with progress(name_of_function(self.fn)) as report:
             if (key, _axes(mesh)) not in self._traces:
-                traced = trace_call(self.fn, structure, structs, mesh, is_demanded)
+                traced = trace_call(self.fn, structure, structs, mesh, is_demanded, arrays)
                 if traced.outer_tracers:
                     return traced
                 self._traces[key, _axes(mesh)] = traced, traced.task(self.options)

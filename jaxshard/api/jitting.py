@@ -47,7 +47,7 @@ def places(compilation: Compilation) -> list[int] | None:
     """
     queues = defaultdict(list)
     for i, buffer in enumerate(compilation.schedule.outputs):
-        queues[buffer.shape, buffer.value.dtype].append(i)
+        queues[buffer.shape, buffer.value.dtype, buffer.value.on_host].append(i)
     found = list(range(len(compilation.out_shardings)))
     for queue in queues.values():
         for i, place in zip(sorted(queue, key=lambda i: compilation.in_place.get(i, math.inf)), queue):

@@ -14,7 +14,7 @@ from jaxshard.api.arguments import Binder, Structure, refuse_structs
 from jaxshard.api.cache import Cache
 from jaxshard.api.executable import Executable
 from jaxshard.api.kinds import KINDS, Runner
-from jaxshard.api.tracing import Traced
+from jaxshard.api.tracing import IS_TRACING, Traced
 from jaxshard.cost.hardware import Hardware
 from jaxshard.driver.options import Options
 from jaxshard.errors import ShardingError
@@ -81,6 +81,8 @@ class Parallelized:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arrays, structure = self._bind(args, kwargs)
+        if IS_TRACING.get() and self._cache.options.plan is None:
+            return nesting.call_inlined(self._cache.fn, self._cache.options, arrays, structure)
         context = trace_context(), (mesh := meshes.context_mesh())
         try:
             signature = context, structure, [x.sharding for x in arrays], [x.aval for x in arrays]

@@ -1,6 +1,6 @@
 """Spreads `in_shardings` and `out_shardings`, which are pytree prefixes, over the arrays of a call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import jax
@@ -8,17 +8,33 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxshard.api.arguments import Structure, Tree, result_name
 from jaxshard.errors import ShardingError
+from jaxshard.ir.offloading import names_host_memory
+from jaxshard.jax_internals import struct
 
 
-def of_call(options: Any, structure: Structure, results: Tree) -> tuple[list[Any], list[Any]]:
-    """One pin, or None, for each array of the arguments and for each of the results."""
+def of_arguments(options: Any, structure: Structure) -> list[Any]:
+    """One pin, or None, for each array."""
     pins = options.in_shardings
     if structure.has_keywords and type(pins) is tuple and len(pins) == len(structure.names):
         pins = (*pins, None)
-    return (
-        _spread("in_shardings", pins, structure.tree, structure.name_of),
-        _spread("out_shardings", options.out_shardings, results, result_name),
-    )
+    return _spread("in_shardings", pins, structure.tree, structure.name_of)
+
+
+def of_results(options: Any, results: Tree) -> list[Any]:
+    return _spread("out_shardings", options.out_shardings, results, result_name)
+
+
+def of_call(options: Any, structure: Structure, results: Tree) -> tuple[list[Any], list[Any]]:
+    return of_arguments(options, structure), of_results(options, results)
+
+
+def in_pinned_memory(structs: Sequence[Any], options: Any, structure: Structure) -> tuple[Any, ...]:
+    """A `NamedSharding` also says whether its array is in the host's memory."""
+    if not any(isinstance(pin, NamedSharding) for pin in options.pins):
+        return tuple(structs)
+    moved = lambda x, pin: struct(x.shape, x.dtype, names_host_memory(pin), weak_type=x.weak_type)
+    pairs = zip(structs, of_arguments(options, structure))
+    return tuple(moved(x, pin) if isinstance(pin, NamedSharding) else x for x, pin in pairs)
 
 
 def _spread(option: str, pins: Any, tree: Tree, name_of: Callable[[Any], str]) -> list[Any]:

@@ -1,12 +1,13 @@
 """Traces the user's function on one device's shapes, and refuses what a cached program would get wrong."""
 
+import contextvars
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, NamedSharding
 
 from jaxshard import jax_internals
 from jaxshard.api import pins, state
@@ -14,10 +15,17 @@ from jaxshard.api.arguments import Structure, Tree, is_array, result_name
 from jaxshard.api.meshes import NO_MESH
 from jaxshard.driver.meshes import with_auto_axes
 from jaxshard.driver.options import Options
+from jaxshard.driver.progress import without_cycle_collection
 from jaxshard.driver.task import Task
 from jaxshard.errors import ShardingError
+from jaxshard.ir.builder import Builder
+from jaxshard.ir.offloading import in_memory, names_host_memory
+from jaxshard.ir.program import Program
+from jaxshard.ir.source import Source
 from jaxshard.ir.tracing import to_jaxpr, to_program
 from jaxshard.rewrites import simplify
+
+IS_TRACING = contextvars.ContextVar("is_tracing", default=False)  # a function, for `parallelize`
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,29 +46,36 @@ class Traced:
     def result_paths(self) -> list[str]:
         return list(map(result_name, self.results.key_paths()))
 
+    @without_cycle_collection()
     def task(self, options: Options) -> Task:
         paths, donated = (self.structure.paths(), self.result_paths()), self.structure.donated_arrays()
         in_pins, out_pins = pins.of_call(options, self.structure, self.results)
-        program, row_updates = simplify(to_program(self.closed))
+        program, row_updates = simplify(_in_pinned_memory(to_program(self.closed), out_pins))
         pairing = state.pair(program, self.structure.tree, self.results, donated)
         return Task(self.name, options, program, row_updates, *paths, in_pins, out_pins, donated, *pairing)
 
 
 def trace_call(
-    fn: Callable[..., Any], structure: Structure, structs: Sequence[Any], mesh: Any, is_demanded: bool
+    fn: Callable[..., Any],
+    structure: Structure,
+    structs: Sequence[Any],
+    mesh: Any,
+    is_demanded: bool,
+    arrays: Sequence[Any] = (),
 ) -> Traced:
     """Unless `mesh` is demanded, bare specs in the function may name one axis that it lacks."""
     _refuse_objects(structure.tree, structure.name_of, "Name it in static_argnames if it never changes")
     axis = None
     while True:
         try:
-            return Traced(name_of_function(fn), structure, *_trace_under(fn, structure, structs, mesh), axis)
+            return Traced(
+                name_of_function(fn), structure, *_trace_under(fn, structure, structs, _auto(mesh)), axis
+            )
         except (RuntimeError, ValueError) as error:
-            if jax_internals.is_from_shard_map(error):
-                raise ShardingError(
-                    "A shard_map cannot run inside parallelize. Call the plain single-device function there, "
-                    "or move that call outside."
-                ) from error
+            if jax_internals.is_from_shard_map(error):  # it may need Explicit axes, as jit would give it
+                typed = [x.update(sharding=jax.typeof(array).sharding) for x, array in zip(structs, arrays)]
+                found = _trace_under(fn, structure, typed or structs, jax.sharding.get_abstract_mesh())
+                return Traced(name_of_function(fn), structure, *found)
             # JAX wants a mesh for a bare spec, and names the axis that it lacks only when there is some mesh.
             if mesh is None and jax_internals.lacks_mesh(error):
                 mesh = AbstractMesh((1,), ("",))
@@ -76,15 +91,28 @@ def trace_call(
                 ) from error
 
 
+def _auto(mesh: Any) -> AbstractMesh:
+    return NO_MESH if mesh is None else with_auto_axes(mesh.abstract_mesh)
+
+
+def _in_pinned_memory(program: Program, out_pins: Sequence[Any]) -> Program:
+    builder, results = Builder(), list(program.outputs)
+    for i, pin in enumerate(out_pins):
+        if isinstance(pin, NamedSharding):
+            results[i] = in_memory(builder, Source(), results[i], names_host_memory(pin))
+    return Program(program.inputs, (*program.ops, *builder.ops), tuple(results))
+
+
 def _trace_under(
-    fn: Callable[..., Any], structure: Structure, structs: Sequence[Any], mesh: Any
+    fn: Callable[..., Any], structure: Structure, structs: Sequence[Any], abstract: AbstractMesh
 ) -> tuple[Any, Tree]:
-    abstract, trees = NO_MESH if mesh is None else with_auto_axes(mesh.abstract_mesh), []
+    trees = []
 
     def flat(*arrays: Any) -> list[Any]:
         dynamic = structure.tree.fill(arrays)
         args, kwargs = structure.arguments(dynamic)
-        returned = fn(*args, **kwargs)
+        with IS_TRACING.set(True):
+            returned = fn(*args, **kwargs)
         _refuse_mutation(dynamic, arrays, returned, structure)
         results, tree = Tree.of(returned)
         _refuse_objects(tree, result_name, "Return its arrays")
@@ -107,6 +135,11 @@ def name_of_function(fn: Callable[..., Any]) -> str:
 def _refuse_objects(tree: Tree, name_of: Callable[[Any], str], way_out: str) -> None:
     """An object that is compared by identity could change, and the cached program would not."""
     for position, leaf in tree.others:
+        if isinstance(leaf, jax.Ref):
+            raise ShardingError(
+                f"{name_of(tree.path_of(position))} is a Ref, which is not an array. Pass arrays in and "
+                "return the new ones; donate them to update in place."
+            )
         is_function = hasattr(leaf, "__name__") or isinstance(leaf, functools.partial)
         goes_by_identity = type(leaf).__hash__ in (object.__hash__, None) and not is_function
         if goes_by_identity and object.__getstate__(leaf) is not None:  # attributes, in a dict or in slots

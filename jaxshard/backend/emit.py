@@ -1,5 +1,6 @@
 """Turns a schedule into JAX: an interpreter of its steps inside one `shard_map`. It decides nothing."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxshard import jax_internals
 from jaxshard.collectives.blocks import added, block_of, run_in_blocks, with_block
@@ -15,6 +17,7 @@ from jaxshard.collectives.hops import take_hop
 from jaxshard.collectives.packing import take_hops
 from jaxshard.collectives.rounds import resized
 from jaxshard.ir.layout import Grid
+from jaxshard.ir.offloading import offload
 from jaxshard.ir.regions import Control, Region
 from jaxshard.rules.site import BLOCKS, BlockSite, Site
 from jaxshard.schedule.steps import (
@@ -49,16 +52,20 @@ class Emitter:
         held = dict(zip(schedule.inputs, shards, strict=True))
         read = lambda buffer: held[buffer] if buffer in held else _literal(buffer.value.constant)
         for step in schedule.steps:
-            held.update(zip(step.outputs, self.step(step, *map(read, step.inputs)), strict=True))
+            with step.source.restored(), _annotated(step):
+                held.update(zip(step.outputs, self.step(step, *map(read, step.inputs)), strict=True))
         return [read(buffer) for buffer in schedule.outputs]
 
     def step(self, step: Step, *shards: Any) -> Sequence[Any]:
         bodies = [functools.partial(self.run, body) for body in step.bodies]
         match step.action:
             case Site() as site:
-                return self.operation(step, site, shards)
+                return self.operation(site, shards)
             case Reshard([hop]):
-                return [take_hop(shards[0], hop, step.inputs[0].value.shape, self.grid)]
+                value = step.inputs[0].value
+                (shard,) = offload(shards[0], to_host=False) if value.on_host else shards
+                moved = take_hop(shard, hop, value.shape, self.grid)
+                return offload(moved, to_host=True) if value.on_host else [moved]
             case Reshard(hops):
                 return take_hops(shards, hops, [buffer.shape for buffer in step.outputs], self.split)
             case Control() as control:
@@ -80,11 +87,21 @@ class Emitter:
             case Marker.PIN:
                 return shards
 
-    def operation(self, step: Step, site: Site, shards: Sequence[Any]) -> Sequence[Any]:
+    def operation(self, site: Site, shards: Sequence[Any]) -> Sequence[Any]:
         return site(*shards)
 
     def wait(self, shard: Any, earlier: Any) -> Any:
         return lax.optimization_barrier((shard, earlier))[0]
+
+
+def _annotated(step: Step) -> contextlib.AbstractContextManager[Any]:
+    """Annotations go on the user's own operations. The collectives that we add are not theirs to place."""
+    annotations, stack = step.source.annotations, contextlib.ExitStack()
+    if annotations and not isinstance(step.action, Reshard | Blockwise):
+        stack.enter_context(set_xla_metadata(**annotations.metadata))
+        if step.site and not step.transfers:
+            stack.enter_context(jax_internals.computing_on(annotations.compute_type))
+    return stack
 
 
 def _literal(constant: Any) -> Any:

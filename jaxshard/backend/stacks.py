@@ -76,4 +76,4 @@ def _reusing(step: Step, control: Control, spare: Sequence[int]) -> Step:
 
 
 def _is_alike(a: Buffer, b: Buffer) -> bool:
-    return a.shape == b.shape and a.value.dtype == b.value.dtype and a.layout == b.layout
+    return a.value.struct == b.value.struct and a.layout == b.layout and not a.value.on_host

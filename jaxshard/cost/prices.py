@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from jaxshard.cost.traffic import RECEIVED
 
+HOST_BANDWIDTH = 2.5e10  # bytes/s between a device and its host: an estimate, of PCIe 4 with 16 lanes
 LOCAL_SHARE = 0.25  # of a copy's time, for a local step that XLA fuses into its neighbours
 # Copies of the result: an exchange cuts its blocks out and joins them, and a gather writes all of them.
 COPIES = {"all_to_all": 2, "ppermute": 2, "all_gather": 0.5, "slice": LOCAL_SHARE, "disperse": LOCAL_SHARE}
@@ -28,3 +29,8 @@ def hop_price(kind: str, ring: Ring, before: Any, after: Any, memory_bandwidth: 
         return 0.0, copying
     received = after if kind == "ppermute" else before * RECEIVED[kind](ring.size)
     return ring.latency, received / ring.bandwidth + copying
+
+
+def host_round_trip(nbytes: Any) -> Any:
+    """A shard in the host's memory is resharded on its device, and then sent back."""
+    return 2 * nbytes / HOST_BANDWIDTH

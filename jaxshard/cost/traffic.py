@@ -1,6 +1,6 @@
 """Learns what a function of shards sends, by tracing it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +24,11 @@ RECEIVED: dict[str, Callable[[Any], Any]] = {
     "ppermute": lambda n: 1,
     **dict.fromkeys(("psum", "pmax", "pmin"), lambda n: 2 * (n - 1) / n),
 }
+_KINDS = {  # by primitive
+    **{kind: kind for kind in RECEIVED},
+    **{"reduce_scatter": "psum_scatter", "psum_invariant": "psum", "all_gather_invariant": "all_gather"},
+    **{"ragged_all_to_all": "all_to_all", "pbroadcast": "ppermute"},
+}
 
 
 def transfers_of(fn: Callable[..., Any], shards: Sequence[Any], grid: Grid) -> tuple[Transfer, ...]:
@@ -38,11 +43,17 @@ def trace_on_shards(fn: Callable[..., Any], shards: Sequence[Any], grid: Grid) -
 
 def transfers_in(jaxpr: Any, grid: Grid) -> Iterator[Transfer]:
     for eqn in jaxpr.eqns:
-        kind = "psum_scatter" if (name := name_of(eqn.primitive)) == "reduce_scatter" else name
-        if kind in RECEIVED:
-            named = eqn.params.get("axis_name") or eqn.params["axes"]
-            axes = named if isinstance(named, tuple) else (named,)
-            sent = sum(atom.aval.size * atom.aval.dtype.itemsize for atom in eqn.invars)
-            yield Transfer(kind, axes, round(sent * RECEIVED[kind](grid.count(axes))))
+        yield from transfers_by(name_of(eqn.primitive), eqn.params, [atom.aval for atom in eqn.invars], grid)
         for inner in core.jaxprs_in_params(eqn.params):
             yield from transfers_in(inner, grid)
+
+
+def transfers_by(name: str, params: Mapping[str, Any], shards: Sequence[Any], grid: Grid) -> list[Transfer]:
+    """What one primitive sends: nothing, unless it is a collective over more than one device."""
+    if (kind := _KINDS.get(name)) is None:
+        return []
+    named, groups = params.get("axis_name") or params["axes"], params.get("axis_index_groups")
+    axes = tuple(axis for axis in (named if isinstance(named, tuple) else (named,)) if axis in grid.names)
+    sent = sum(x.size * x.dtype.itemsize for x in (shards[:1] if name == "ragged_all_to_all" else shards))
+    received = sent * RECEIVED[kind](len(groups[0]) if groups else grid.count(axes))
+    return [Transfer(kind, axes, round(received))] if axes else []

@@ -25,7 +25,10 @@ def refuse_if_arguments_are_too_large(task: Task, problem: Problem) -> None:
     """No search can split an argument further than over all devices, or than its fixed layout."""
     grid, fixed, limit = problem.machine.grid, problem.boundary.inputs, problem.memory_limit
     parts = lambda i: grid.count(fixed[i].split_axes if i in fixed else grid.names)
-    sizes = [math.ceil(value.nbytes / parts(i)) for i, value in enumerate(task.program.inputs)]
+    sizes = [
+        math.ceil(value.nbytes / parts(i)) * (not value.on_host)
+        for i, value in enumerate(task.program.inputs)
+    ]
     if limit is not None and sum(sizes) > limit:
         size, path = max(zip(sizes, task.paths))
         raise ShardingError(

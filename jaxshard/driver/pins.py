@@ -20,11 +20,8 @@ def each_pin(option: str, pins: Any) -> list[Any]:
         if not isinstance(pin, PartitionSpec | NamedSharding):
             raise ShardingError(f"{option} holds {pin!r}. A pin is a PartitionSpec, a NamedSharding or None.")
         spec: Any = getattr(pin, "spec", pin)
-        if spec.unreduced or spec.reduced or "host" in str(getattr(pin, "memory_kind", None)):
-            raise ShardingError(
-                f"{option} holds {pin!r}. A pin only says how an array is split on the devices: drop its "
-                "memory kind, and its reduced or unreduced axes."
-            )
+        if spec.unreduced or spec.reduced:
+            raise ShardingError(f"{option} holds {pin!r}. Drop its reduced or unreduced axes.")
     return found
 
 

@@ -4,9 +4,7 @@ The search chooses a layout for every operation, and the schedule follows from t
 form of the program is searched too, and kept if its schedule is faster.
 """
 
-import contextlib
 import functools
-import gc
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,6 +12,7 @@ from typing import Any
 from jax.sharding import NamedSharding
 
 from jaxshard.backend import tuned_for_xla
+from jaxshard.driver.progress import without_cycle_collection
 from jaxshard.ir.layout import Layout
 from jaxshard.ir.program import Program, Value
 from jaxshard.rewrites import ALTERNATIVES
@@ -22,7 +21,7 @@ from jaxshard.schedule import make_schedule
 from jaxshard.schedule.donation import written_in_place
 from jaxshard.schedule.memory import Usage, usage
 from jaxshard.schedule.overlap import NoExchange
-from jaxshard.schedule.steps import Schedule
+from jaxshard.schedule.steps import Buffer, Schedule
 from jaxshard.search import search
 from jaxshard.search.problem import Decisions, Problem
 
@@ -44,11 +43,11 @@ class Compilation:
 
     @functools.cached_property
     def in_shardings(self) -> list[NamedSharding]:
-        return self._shardings(self.decisions.inputs)
+        return self._shardings(self.schedule.inputs)
 
     @functools.cached_property
     def out_shardings(self) -> list[NamedSharding]:
-        return self._shardings(self.decisions.outputs)
+        return self._shardings(self.schedule.outputs)
 
     @functools.cached_property
     def in_place(self) -> dict[int, int]:
@@ -68,23 +67,15 @@ class Compilation:
         ours = bool(self.refusal), self.excess, self.schedule.seconds
         return ours < (bool(other.refusal), other.excess, _WORTHWHILE * other.schedule.seconds)
 
-    def _shardings(self, layouts: Sequence[Layout]) -> list[NamedSharding]:
-        return list(map(functools.cache(lambda layout: NamedSharding(self.mesh, layout.spec)), layouts))
+    def _shardings(self, buffers: Sequence[Buffer]) -> list[NamedSharding]:
+        @functools.cache
+        def sharding(layout: Layout, on_host: bool) -> NamedSharding:
+            return NamedSharding(self.mesh, layout.spec, memory_kind="pinned_host" if on_host else None)
+
+        return [sharding(buffer.layout, buffer.value.on_host) for buffer in buffers]
 
 
-@contextlib.contextmanager
-def _without_cycle_collection() -> Iterator[None]:
-    """A search makes millions of objects that form no cycles, and scanning them would only slow it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_without_cycle_collection()
+@without_cycle_collection()
 def compile_program(program: Program, problem: Problem, report: Callable[[str], None]) -> Compilation:
     """The best plan for a simplified program; the smallest, if none fits."""
     best = _best_alternative(program, problem, report)

@@ -1,6 +1,7 @@
-"""Tells the user what a long planning run is doing."""
+"""What surrounds a long planning run: word to the user of what it is doing, and a pause in collection."""
 
 import contextlib
+import gc
 import sys
 import threading
 import time
@@ -23,9 +24,20 @@ def progress(name: str) -> Iterator[Report]:
             )
 
     thread = threading.Thread(target=announce, daemon=True)
-    thread.start()
     try:
+        thread.start()
         yield stages.append
     finally:
         done.set()
-        thread.join()
+
+
+@contextlib.contextmanager
+def without_cycle_collection() -> Iterator[None]:
+    """For our own passes, never the user's code. They make millions of objects that form no cycles."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -30,11 +30,11 @@ def compile_task(task: Task, mesh: Any, arrivals: Sequence[Any], report: Report)
         found = _on_best_mesh(task, arrivals, report) if mesh is None else _on(mesh, task, arrivals, report)
     if found.excess:
         raise fitting.over_the_limit(task, found, found.usage.peak)
-    if task.options.strict and (unsplit := describe.fallbacks(found)):
+    if task.options.strict and (unsplit := describe.fallbacks(found, unknown_only=True)):
         raise ShardingError(
             f"{unsplit[0].source}: {unsplit[0].name} has no rule, so each device would run it on whole "
-            f"operands ({format_bytes(unsplit[0].bytes)}). Register one with jaxshard.rule, or drop "
-            "strict=True."
+            f"operands ({format_bytes(unsplit[0].bytes)}). Give it one, as the manual's Rules and Kernels "
+            "say, or drop strict=True."
         )
     return found
 

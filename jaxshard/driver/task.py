@@ -12,6 +12,7 @@ from jaxshard.driver.options import Options
 from jaxshard.ir.layout import Grid, Layout
 from jaxshard.ir.program import Program
 from jaxshard.rewrites import RowUpdate
+from jaxshard.rules.pins import given_shardings
 from jaxshard.search.problem import Boundary, Problem
 
 
@@ -33,7 +34,7 @@ class Task:
 
     @functools.cached_property
     def inner_pins(self) -> list[Any]:
-        return [op.params["sharding"] for op in self.program.walk() if op.name == "sharding_constraint"]
+        return [*given_shardings(op) for op in self.program.walk()]
 
     def unmovable(self, arrivals: Sequence[Any]) -> dict[int, Any]:
         """The shardings of the arguments that should be taken as they arrive.

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from jaxshard.ir.constants import evaluate, fill_of, needs_no_xla
+from jaxshard.ir.constants import ON_INTEGERS, evaluate, fill_of, needs_no_xla
 from jaxshard.ir.program import Op, Program, Value, needed_for
 from jaxshard.ir.traits import Trait
 
@@ -29,7 +29,8 @@ class Builder:
         if _is_foldable(op):
             return (self.constant(evaluate(op, [value.constant for value in op.inputs])[0]),)
         if not op.regions and op.has(Trait.PURE):
-            results = self._seen.setdefault((op.name, op.apply, op.inputs, *op.params.items()), op.outputs)
+            key = op.name, op.apply, op.inputs, op.source.annotations or None, *op.params.items()
+            results = self._seen.setdefault(key, op.outputs)
             if results is not op.outputs:
                 return results
         self.ops.append(op)
@@ -51,5 +52,5 @@ class Builder:
 
 
 def _is_foldable(op: Op) -> bool:
-    is_known = all(value.constant is not None for value in op.inputs)
+    is_known = op.name in ON_INTEGERS and all([value.constant is not None for value in op.inputs])
     return is_known and needs_no_xla(op) and op.outputs[0].size <= SMALL_CONSTANT

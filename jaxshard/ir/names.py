@@ -5,6 +5,9 @@ import sys
 
 from jax.extend import core
 
+# The primitives, or names, that `jaxshard.rule` was given. They stay as they are, even if plain JAX inside.
+RULED_BY_USERS: set[str] = set()
+
 
 class ForeignName(str):
     """Of a primitive that is not JAX's. It prints as the primitive's name, but equals only itself."""
@@ -20,12 +23,8 @@ class ForeignName(str):
 
 @functools.cache
 def name_of(primitive: core.Primitive) -> str:
-    return primitive.name if is_defined_in("jax", primitive) else ForeignName(primitive.name)
-
-
-def is_defined_in(package: str, primitive: core.Primitive) -> bool:
-    modules = tuple(name for name in list(sys.modules) if name.startswith(f"{package}."))
-    return id(primitive) in _primitives_of(modules)
+    modules = tuple(name for name in list(sys.modules) if name.startswith("jax."))
+    return primitive.name if id(primitive) in _primitives_of(modules) else ForeignName(primitive.name)
 
 
 @functools.lru_cache(maxsize=4)

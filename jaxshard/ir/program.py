@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
+from jaxshard import jax_internals
 from jaxshard.ir.regions import Control
 from jaxshard.ir.source import Source
 from jaxshard.ir.traits import NO_TRAITS, TRAITS, Trait
@@ -20,10 +21,12 @@ type Shape = tuple[int, ...]
 class Value:
     """An array of the single-device program. `constant` holds its contents if they are known."""
 
-    __slots__ = ("constant", "dtype", "ndim", "shape", "size")
+    __slots__ = ("constant", "dtype", "ndim", "on_host", "shape", "size")
 
-    def __init__(self, shape: Shape, dtype: Any, constant: np.ndarray | None = None) -> None:
-        self.shape, self.dtype, self.constant = shape, dtype, constant
+    def __init__(
+        self, shape: Shape, dtype: Any, constant: np.ndarray | None = None, on_host: bool = False
+    ) -> None:
+        self.shape, self.dtype, self.constant, self.on_host = shape, dtype, constant, on_host
         self.ndim, self.size = len(shape), math.prod(shape)
 
     @property
@@ -32,7 +35,7 @@ class Value:
 
     @property
     def struct(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(self.shape, self.dtype)
+        return jax_internals.struct(self.shape, self.dtype, self.on_host)
 
     def __repr__(self) -> str:
         return f"{dtype_name(self.dtype)}[{', '.join(map(str, self.shape))}]"
@@ -80,11 +83,11 @@ class Op:
         return range(self.has(Trait.ACCUMULATES) * (1 + self.has(Trait.COMMUTES)))
 
     def has(self, traits: Trait) -> bool:
-        return traits in self.traits
+        return not traits._value_ & ~self.traits._value_  # several times faster than `in`
 
     def signature(self) -> Hashable:
         """Equal for operations that differ only in which arrays they read."""
-        operands = [(v.shape, v.dtype) if v.constant is None else v for v in self.inputs]
+        operands = [(v.shape, v.dtype, v.on_host) if v.constant is None else v for v in self.inputs]
         return (self.name, self.apply, *self.params.items(), *operands, *self.regions)
 
 

@@ -32,6 +32,7 @@ class Control:
 
     consts: int = 0
     carries: int = 0
+    by_rows: tuple[int, ...] = ()  # the carries whose rows are tested one by one, and then left as they are
     length: int | None = None  # the rows of each stacked operand and result, if there are such
 
     def __call__(self, *regions_and_operands: Any) -> list[Any]:
@@ -69,6 +70,13 @@ class Control:
         return shared if Trait.TOTAL in shared else shared & ~Trait.BATCHABLE
 
 
+class Call(Control):
+    """Runs its one region once."""
+
+    def __call__(self, body: Region, *operands: Any) -> list[Any]:  # type: ignore[override]
+        return list(body(*operands))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Scan(Control):
     length: int
@@ -87,7 +95,7 @@ class Scan(Control):
 
 @dataclass(frozen=True, kw_only=True)
 class While(Control):
-    """The test may give an answer for each row of the carries. The body then leaves finished rows alone."""
+    """Its test may give an answer for each row, and it then goes on while any holds."""
 
     tests = 1
 

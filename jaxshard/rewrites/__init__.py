@@ -13,6 +13,7 @@ from jaxshard.rewrites.always.increments import add_in_place
 from jaxshard.rewrites.always.indexing import counting_index, spliced_slices, static_position
 from jaxshard.rewrites.always.precision import widen_half_sums
 from jaxshard.rewrites.always.products import swap_transposed_products
+from jaxshard.rewrites.always.row_loops import loops_by_rows
 from jaxshard.rewrites.always.stencils import share_halos, slice_of_padding
 from jaxshard.rewrites.by_cost.chains import stack_chains
 from jaxshard.rewrites.by_cost.fourier import separate_transform
@@ -34,7 +35,7 @@ PEEPHOLES = (
     widen_half_sums,
 )
 # Then these passes see the program and each of its regions.
-PASSES = (share_halos, swap_transposed_products, add_hints)
+PASSES = (loops_by_rows, share_halos, swap_transposed_products, add_hints)
 # These pay on some meshes only. Each is applied for as long as the search then finds a faster plan.
 ALTERNATIVES: dict[str, Callable[[Program], Program]] = {
     "independent trips": where_named(["scan"], independent_trips),

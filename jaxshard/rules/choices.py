@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxshard.cost.hardware import Machine
+from jaxshard.cost.prices import HOST_BANDWIDTH
 from jaxshard.cost.traffic import Transfer, transfers_of
 from jaxshard.ir.layout import WHOLE, Layout
 from jaxshard.ir.program import Op, Value
@@ -59,7 +60,8 @@ class Choices:
         """The collectives inside the rule's own algorithm."""
         if choice not in self._transfers:
             found: tuple[Transfer, ...] = ()
-            if self.rule.always_exchanges or any(self.ways[way].exchanges for way in self.picks[choice]):
+            exchanges = self.rule.always_exchanges or any(self.ways[i].exchanges for i in self.picks[choice])
+            if exchanges and self.grid.names:
                 site = self.site(choice)
                 shards = [
                     jax.ShapeDtypeStruct(site.local_shape(i), v.dtype) for i, v in enumerate(self.op.inputs)
@@ -79,6 +81,8 @@ class Choices:
                     / max(sizes)
                     * np.where(parts > 1, rule.repeats.get(way.factor, 1), 1)
                 )
+        if rule.work is Work.OFFLOAD:
+            return local_bytes(self.values[0], self.states[0], self.grid.sizes) / HOST_BANDWIDTH
         touched = range(len(self.values)) if rule.touches is None else rule.touches
         moved = sum(local_bytes(self.values[i], self.states[i], self.grid.sizes) for i in touched)
         memory_seconds = _TRAFFIC[rule.work] * moved / self.machine.memory_bandwidth

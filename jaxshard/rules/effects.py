@@ -15,7 +15,7 @@ from jaxshard.errors import ShardingError
 from jaxshard.ir.program import Op
 from jaxshard.ir.tracing import Bind
 from jaxshard.ir.traits import Trait
-from jaxshard.rules.rule import Rule, all_whole, builtin
+from jaxshard.rules.rule import Rule, all_whole, builtin, dims
 from jaxshard.rules.site import Site
 
 
@@ -61,6 +61,8 @@ def _on_one_device(op: Op, **_: Any) -> Rule:
 @builtin("pure_callback", "io_callback", "debug_callback", "debug_print")
 def _callback(op: Op, **params: Any) -> Rule:
     """If the callback raises, all devices must: the others would wait for the first one for ever."""
+    if getattr(getattr(params.get("callback"), "callback_func", None), "__module__", "") == "equinox._errors":
+        return _raising(op)
     host_call = jax.pure_callback if op.name == "pure_callback" else io_callback
     callback = params.get("callback") or functools.partial(cast(Bind, op.apply).primitive.impl, **params)
     results = [*(value.struct for value in op.outputs), jax.ShapeDtypeStruct((), np.int32)]
@@ -88,6 +90,18 @@ def _callback(op: Op, **params: Any) -> Rule:
         return lax.cond(failed, lambda: host_call(fail, results[:-1]), lambda: found)
 
     return all_whole(op, run=run, always_exchanges=True)
+
+
+def _raising(op: Op) -> Rule:
+    """Equinox's run-time errors. Their results are never seen, so each device can fail on its own shard."""
+
+    def run(site: Site, *shards: Any) -> Sequence[Any]:
+        shapes = map(site.local_shape, range(len(shards), len(site.layouts)))
+        avals = tuple(aval.update(shape=shape) for aval, shape in zip(op.params["result_avals"], shapes))
+        return site.bind(*shards, result_avals=avals)
+
+    factors = [dims(value) for value in op.inputs], [dims(value) for value in op.outputs]
+    return Rule(factors, exchanged=range(max(value.ndim for value in op.outputs)), run=run)
 
 
 @builtin("platform_index", "empty2", traits=Trait.PLAIN)

@@ -7,8 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxshard.collectives.exact import exact_pmax, exact_pmin
 from jaxshard.ir.program import Op
 from jaxshard.ir.traits import Trait
+from jaxshard.rules.reductions import has_order, identity
 from jaxshard.rules.rule import Rule, Work, builtin
 from jaxshard.rules.site import Site
 
@@ -94,9 +96,16 @@ def _gather(op: Op, *, dimension_numbers: Any, slice_sizes: Sequence[int], mode:
 @builtin("scatter", "scatter-mul", "scatter-min", "scatter-max", traits=Trait.PLAIN)
 def _scatter(op: Op, *, dimension_numbers: Any, mode: Any, **_: Any) -> Rule:
     access, adds = _Access(op, dimension_numbers, op.inputs[2]), op.has(Trait.ACCUMULATES)
+    extreme = {"scatter-max": "max", "scatter-min": "min"}.get(op.name) if has_order(op) else None
 
     def run(site: Site, table: Any, indices: Any, rows: Any) -> Sequence[Any]:
-        rows = site.masked(2, rows, access.batch_dims if adds else ())
+        if extreme and (axes := tuple(set(site.layouts[1].split_axes) - set(site.layouts[0].split_axes))):
+            rows = site.masked(2, rows, access.batch_dims, identity(extreme, rows.dtype))
+            across = exact_pmax if extreme == "max" else exact_pmin
+            return [across(write(site, table, indices, rows)[0], site.grid.in_order(axes))]
+        return write(site, table, indices, site.masked(2, rows, access.batch_dims if adds else ()))
+
+    def write(site: Site, table: Any, indices: Any, rows: Any) -> Sequence[Any]:
         promises = {"unique_indices": False, "indices_are_sorted": False}
         if not access.is_table_split(site):
             return site.bind(table, indices, rows, **(promises if access.has_padding(site) else {}))
@@ -108,6 +117,7 @@ def _scatter(op: Op, *, dimension_numbers: Any, mode: Any, **_: Any) -> Rule:
     return Rule(
         ([access.table, access.indices, access.rows], [access.table]),
         summed=access.listed if adds else (),
+        exchanged=access.listed if extreme else (),
         accumulator=0,
         linear=[0, 2] if adds else (),
         flops=access.flops + 4 * op.inputs[2].size,

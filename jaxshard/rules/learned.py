@@ -5,20 +5,9 @@ from collections.abc import Hashable
 
 import jax
 
-from jaxshard.ir.names import is_defined_in
 from jaxshard.ir.program import Op, Program, Shape
-from jaxshard.ir.tracing import Bind, to_jaxpr, to_program
-from jaxshard.rules.elementwise import elementwise
-from jaxshard.rules.rule import Rule, all_whole
-
-
-def equinox_rule(op: Op) -> Rule | None:
-    """Equinox's loops and run-time errors have primitives of their own, which `vmap` says nothing about."""
-    if not isinstance(op.apply, Bind) or not is_defined_in("equinox", op.apply.primitive):
-        return None
-    if str(op.name) in ("select_if_vmap", "nonbatchable"):
-        return elementwise(op)
-    return all_whole(op) if op.name.startswith("unvmap_") else None
+from jaxshard.ir.tracing import to_jaxpr, to_program
+from jaxshard.rules.rule import Rule
 
 
 def learned_rule(op: Op) -> Rule | None:

@@ -46,7 +46,7 @@ def _mesh_axes(site: Site, reduced: Sequence[int]) -> tuple[str, ...]:
     return tuple(axis for dim in reduced for axis in site.axes(0, dim))
 
 
-def _has_order(op: Op) -> bool:
+def has_order(op: Op) -> bool:
     """Whether padding can be masked with a lowest or highest value."""
     return str(op.inputs[0].dtype).startswith(
         ("bool", "int", "uint", "bfloat", "float16", "float32", "float64")
@@ -74,7 +74,7 @@ def _reduce(op: Op, *, axes: Sequence[int], **_: Any) -> Rule:
             return [extremes[kind](partial, mesh_axes)]
         return site.bind(lax.all_gather(partial, mesh_axes), axes=(0,))
 
-    exchanged = axes if _has_order(op) and not (kind == "prod" and dtype == np.float16) else ()
+    exchanged = axes if has_order(op) and not (kind == "prod" and dtype == np.float16) else ()
     return Rule(
         _factors(op, axes), exchanged=exchanged, flops=op.inputs[0].size, work=Work.REDUCTION, run=run
     )
@@ -99,7 +99,7 @@ def _arg_extreme(op: Op, *, axes: Sequence[int], index_dtype: Any) -> Rule:
         indices = lax.all_gather(index + site.offset(0, dim).astype(index_dtype), mesh_axes)
         return [jnp.take_along_axis(indices, winner[None], 0, mode="clip")[0]]
 
-    exchanged = axes if _has_order(op) else ()
+    exchanged = axes if has_order(op) else ()
     return Rule(
         _factors(op, axes), exchanged=exchanged, flops=4 * op.inputs[0].size, work=Work.REDUCTION, run=run
     )
@@ -121,7 +121,7 @@ def _cumulative(op: Op, *, axis: int, reverse: bool) -> Rule:
         earlier = jnp.where(is_first, neutral, lax.dynamic_slice_in_dim(totals, previous, 1, axis))
         return [_COMBINE[kind](earlier, local)]
 
-    can_cross = _has_order(op) or (
+    can_cross = has_order(op) or (
         kind in ("sum", "prod") and jnp.issubdtype(value.dtype, jnp.complexfloating)
     )
     return Rule(

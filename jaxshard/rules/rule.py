@@ -9,7 +9,7 @@ from jax.extend.core import Primitive
 
 from jaxshard.errors import ShardingError
 from jaxshard.ir.layout import PENDING, WHOLE
-from jaxshard.ir.names import name_of
+from jaxshard.ir.names import RULED_BY_USERS, name_of
 from jaxshard.ir.program import Op, Value
 from jaxshard.ir.traits import NO_TRAITS, TRAITS, Trait
 
@@ -24,6 +24,7 @@ class Work(enum.Enum):
     FUSED = "runs inside its neighbours' loops"
     REDUCTION = "takes fused operands, and stores its result"
     UPDATE = "writes into its first operand"
+    OFFLOAD = "copies between a device and its host"
     KERNEL = "reads stored operands, and stores its results"
 
 
@@ -126,8 +127,10 @@ def _dims_by_name(names: Factors, value: Value) -> dict[Hashable, int]:
 
 def can_be_pending(value: Value) -> bool:
     """Parts of a float16 sum could overflow where the sum does not, so those are taken in float32."""
-    return str(value.dtype).startswith(("float32", "float64", "bfloat16", "complex", "int", "uint")) and not (
-        str(value.dtype).endswith(("int2", "int4"))
+    return (
+        not value.on_host
+        and str(value.dtype).startswith(("float32", "float64", "bfloat16", "complex", "int", "uint"))
+        and not (str(value.dtype).endswith(("int2", "int4")))
     )
 
 
@@ -171,6 +174,7 @@ def rule[Maker: Callable[..., Rule | None]](primitive: Any) -> Callable[[Maker],
         )
 
     def register(maker: Maker) -> Maker:
+        RULED_BY_USERS.add(name)
         USERS_RULES[name] = lambda op: maker(*op.inputs, **op.params)
         return maker
 

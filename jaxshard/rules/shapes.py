@@ -70,6 +70,11 @@ def _tile(op: Op, *, reps: Sequence[int]) -> Rule:
     return Rule(([names], [names]), linear=[0], work=Work.FUSED)
 
 
+@builtin("offload")
+def _offload(op: Op, **_: Any) -> Rule:
+    return Rule(([dims(op.inputs[0])], [dims(op.inputs[0])]), work=Work.OFFLOAD)
+
+
 @builtin("iota", traits=Trait.PLAIN | Trait.ANY_WIDTH)
 def _iota(op: Op, *, dimension: int, **_: Any) -> Rule:
     def run(site: Site) -> Sequence[Any]:

@@ -1,6 +1,5 @@
 """Spells out decisions as steps: each operation on its shards, and the reshards between them."""
 
-import copy
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -11,15 +10,16 @@ import numpy as np
 from jaxshard.collectives.exact import exact_pmax
 from jaxshard.collectives.hops import take_hop
 from jaxshard.collectives.routes import Hop, hop_seconds, route
-from jaxshard.cost.traffic import Transfer, transfers_of
+from jaxshard.cost.prices import host_round_trip
+from jaxshard.cost.traffic import Transfer, transfers_by, transfers_of
 from jaxshard.ir.layout import Grid, Layout
 from jaxshard.ir.program import Op, Program, Shape, Value, needed_for
+from jaxshard.ir.regions import Call
 from jaxshard.ir.source import Source
 from jaxshard.ir.traits import Trait
 from jaxshard.rules.catalog import Catalog, is_structural
 from jaxshard.rules.maps import share_of
 from jaxshard.rules.rule import Work
-from jaxshard.rules.site import Site
 from jaxshard.schedule.steps import Buffer, Marker, Reshard, Schedule, Step, Verdict
 from jaxshard.search.problem import Decisions
 
@@ -99,18 +99,22 @@ class _Scheduler:
                     step, transfers, f"{op.name} across the split of {max(inputs or outputs, key=_size)}"
                 )
             if op.name == "map":
-                step = self._with_whole_body(step, site)
+                step.action, step.seconds = share_of(site), 0.0
+                step.bodies = (self._on_each_device(op.params["body"]),)
         step.has_effects = op.has_effects
         self.steps.append(step)
 
-    def _with_whole_body(self, step: Step, site: Site) -> Step:
-        """Each device runs its trips of a `map` alone. As a schedule, the body's time and memory count."""
-        body, whole = site.op.params["body"], lambda values: tuple(Layout.whole(v.ndim) for v in values)
+    def _on_each_device(self, body: Program) -> Schedule:
+        """Of a program that each device runs by itself, on its shards. Its collectives are the user's own."""
+        whole = lambda values: tuple(Layout.whole(value.ndim) for value in values)
         ops = {op: whole(op.inputs + op.outputs) for op in body.walk()}
         unsplit = Decisions(whole(body.inputs), whole(body.outputs), ops, {})
-        return copy.replace(
-            step, action=share_of(site), seconds=0.0, bodies=(build(body, unsplit, self.catalog),)
-        )
+        schedule = build(body, unsplit, self.catalog.of_one_device)
+        for step in schedule.every_step():
+            op = step.site and step.site.op
+            if op and (transfers := transfers_by(op.name, op.params, op.inputs, self.grid)):
+                self._add_transfers(step, tuple(transfers), f"{transfers[0].kind} in a shard_map")
+        return schedule
 
     def _add_transfers(self, step: Step, transfers: tuple[Transfer, ...], reason: str) -> None:
         step.transfers, step.reason = transfers, reason
@@ -133,7 +137,7 @@ class _Scheduler:
         held = self.copies[value][kept]
         self.copies[value] = {kept: held}
         is_gathered = len(wanted.split_axes) < len(kept.split_axes)
-        if is_gathered and len(self.products) > 1 and isinstance(value.dtype, np.dtype):
+        if is_gathered and len(self.products) > 1 and isinstance(value.dtype, np.dtype) and not value.on_host:
             # The gather can still run beside the latest product.
             inputs, outputs = (held, self.products[-2]), self._define([value], [kept])
             self.steps.append(Step("wait", Marker.WAIT, inputs, outputs, Source(), Work.FUSED))
@@ -146,6 +150,7 @@ class _Scheduler:
                 before, after = copies[hop.before], Buffer.of(value, hop.after, self.grid)
                 transfers = _hop_transfers(hop, value.shape, value.dtype, self.grid)
                 seconds = _hop_seconds(hop, value.shape, itemsize, self.machine)
+                seconds += host_round_trip(after.nbytes) if value.on_host else 0.0
                 step = Step(hop.kind, Reshard((hop,)), (before,), (after,), source, Work.FUSED, seconds)
                 if transfers:
                     step.work, step.transfers = Work.KERNEL, transfers
@@ -157,6 +162,9 @@ class _Scheduler:
         return copies[target]
 
     def _structural(self, op: Op, inputs: tuple[Buffer, ...], outputs: tuple[Buffer, ...]) -> Step:
+        if op.name == "shard_map":
+            body = self._on_each_device(op.params["body"])
+            return Step(op.name, Call(), inputs, outputs, op.source, bodies=(body,))
         if not op.regions:
             marker = Marker.BARRIER if op.name == "optimization_barrier" else Marker.PIN
             return Step(op.name, marker, inputs, outputs, op.source, Work.VIEW)
@@ -179,7 +187,8 @@ class _Scheduler:
         (rows,) = test.outputs
         if not rows.layout.split_axes:
             return test
-        has_own_rows = all(carry.layout.dims[: rows.value.ndim] == rows.layout.dims for carry in body.outputs)
+        carries = [body.outputs[i] for i in op.control.by_rows]
+        has_own_rows = all(carry.layout.dims[: rows.value.ndim] == rows.layout.dims for carry in carries)
         works_alone = not any(
             step.transfers or step.has_effects for step in (*test.every_step(), *body.every_step())
         )

@@ -94,6 +94,8 @@ class Cutter:
         return Schedule(arguments, tuple(steps), tuple(blocks[buffer] for buffer in results))
 
     def _cuts(self, step: Step, dim: int, stripes: int) -> list[Cut]:
+        if any(buffer.value.on_host for buffer in step.inputs + step.outputs):
+            return []
         if isinstance(step.action, Site) and not step.transfers:
             cuts = self._site_cuts(step.action, self.count)
             if stripes == 1:

@@ -11,4 +11,5 @@ def written_in_place(schedule: Schedule, boundary: Boundary) -> dict[int, int]:
         for result, argument in boundary.successors.items()
         if argument in boundary.donated
         and schedule.inputs[argument].layout == schedule.outputs[result].layout
+        and schedule.inputs[argument].value.on_host == schedule.outputs[result].value.on_host
     }

@@ -30,7 +30,9 @@ class Usage(NamedTuple):
     def at_peak(self) -> list[Life]:
         """Largest first."""
         step = int(self.by_step.argmax())
-        alive = [life for life in self.lives if life.born <= step <= life.dies]
+        alive = [
+            life for life in self.lives if life.born <= step <= life.dies and not life.buffer.value.on_host
+        ]
         return sorted(alive, key=lambda life: -life.buffer.nbytes)
 
 
@@ -65,7 +67,7 @@ def usage(schedule: Schedule, in_place: Collection[int], counts_arguments: bool 
             ]
     constants = [b for b in last if b.value.constant is not None and not b.layout.split_axes]
     lives += [Life(buffer, 0, end) for buffer in (*constants, *(schedule.inputs if counts_arguments else ()))]
-    sizes = [life.buffer.nbytes for life in lives]
+    sizes = [life.buffer.device_bytes for life in lives]
     total_at = lambda steps: np.bincount(np.array(steps, int), sizes, end + 2)
     change = total_at([life.born for life in lives]) - total_at([life.dies + 1 for life in lives])
     return Usage(change.cumsum()[:-1] + scratch, lives)
@@ -81,7 +83,7 @@ def _is_stored(step: Step, readers: Readers) -> bool:
         direct = readers[buffer]
         while len(direct) == 1 and direct[0].work is Work.VIEW and len(direct[0].outputs) == 1:
             direct = readers[direct[0].outputs[0]]
-        if any(reader.work in (Work.KERNEL, Work.UPDATE) for reader in direct):
+        if any(reader.work in (Work.KERNEL, Work.UPDATE, Work.OFFLOAD) for reader in direct):
             return True
         if step.work is Work.FUSED and len(direct) > (2 if _is_repeated(step) else 1):
             return True
@@ -109,6 +111,8 @@ def _scratch(step: Step) -> int:
         isinstance(step.action, Map) and step.trips == 1
     ):  # inlined, so its totals take no room until they are made
         return max(usage(step.bodies[0], (), False).peak - sum(buffer.nbytes for buffer in step.outputs), 0)
+    if step.hop and step.inputs[0].value.on_host:
+        return step.inputs[0].nbytes + step.outputs[0].nbytes
     if step.bodies:
         return max(usage(body, range(len(body.outputs)), False).peak for body in step.bodies)
     joins_pieces = step.hop is None or step.hop.kind == "all_to_all"

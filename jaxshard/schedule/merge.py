@@ -76,6 +76,8 @@ def _key(step: Step, machine: Machine) -> Hashable:
     hop, dtype = step.hop, step.inputs[0].value.dtype
     if hop is None or not step.transfers or hop.kind == "ppermute" or not isinstance(dtype, np.dtype):
         return None
+    if step.inputs[0].value.on_host:
+        return None
     copying = _COPIES * max(step.inputs[0].nbytes, step.outputs[0].nbytes) / machine.memory_bandwidth
     return (hop.kind, hop.axes, hop.is_exact, dtype) if copying < machine.latency(hop.axes) else None
 

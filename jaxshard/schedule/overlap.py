@@ -72,6 +72,7 @@ class Overlapper:
         if (
             step.name not in _KINDS
             or not step.transfers
+            or step.inputs[0].value.on_host
             or not isinstance(step.inputs[0].value.dtype, np.dtype)
         ):
             return False

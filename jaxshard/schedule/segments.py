@@ -76,7 +76,8 @@ def _grown(
             late.update(step.outputs)
             continue
         hop = step.hop if step.hop and step.hop.kind in kinds and step.hop.axes == segment.axes else None
-        hop = None if hop and hop.is_exact else hop  # a ring would add its parts as floats
+        if hop and (hop.is_exact or step.inputs[0].value.on_host):  # a ring adds floats, on the devices
+            hop = None
         unread = {buffer: offered.pop(buffer) for buffer in step.inputs if buffer in offered}
         known = {i: dims[buffer] for i, buffer in enumerate(step.inputs) if buffer in dims}
         striped = {stripes.get(step.inputs[i], 1) for i in known}

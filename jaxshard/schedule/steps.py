@@ -40,6 +40,10 @@ class Buffer:
         return math.prod(self.shape) * self.value.dtype.itemsize
 
     @property
+    def device_bytes(self) -> int:
+        return 0 if self.value.on_host else self.nbytes
+
+    @property
     def struct(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(self.shape, self.value.dtype)
 

@@ -14,7 +14,7 @@ import numpy as np
 from jaxshard.ir.layout import PENDING, Layout
 from jaxshard.ir.program import Op, Program, Value
 from jaxshard.rules.catalog import Catalog, is_structural
-from jaxshard.rules.pins import pinned_layout
+from jaxshard.rules.pins import given_layout, given_shardings
 from jaxshard.rules.rule import Work, can_be_pending
 from jaxshard.search.labels import Labels, Link, Place, op_labels, place_labels
 from jaxshard.search.problem import Boundary, Decisions
@@ -84,6 +84,8 @@ class Graph:
         )
 
     def _place(self, value: Value, place: Place) -> Slot:
+        if value.on_host:
+            place = place._replace(weight=0.0)
         if place.may_be_pending and not can_be_pending(value):
             place = place._replace(may_be_pending=False)
         self.nodes.append(self._place_labels(value.shape, value.dtype, place))
@@ -94,7 +96,7 @@ class Graph:
     ) -> None:
         if source is not None and source.node != target.node:
             (a, a_slot, _), (b, b_slot, _) = source, target
-            link = self.nodes[a], a_slot, self.nodes[b], b_slot, value.nbytes, trips, weight
+            link = self.nodes[a], a_slot, self.nodes[b], b_slot, value.nbytes, trips, weight, value.on_host
             self.edges.append((a, b, self._links.setdefault(link, len(self._links))))
 
     def _region(self, program: Program, inputs: Sequence[Slot], trips: float) -> list[Slot | None]:
@@ -118,7 +120,10 @@ class Graph:
             if is_structural(op):
                 results = self._structural(op, operands, trips)
             else:
-                weights = [1.0 if v in at_peak and readers[v] < 2 else _PASSING for v in op.outputs]
+                weights = [
+                    (1.0 if v in at_peak and readers[v] < 2 else _PASSING) * (not v.on_host)
+                    for v in op.outputs
+                ]
                 results = self._operation(op, operands, trips, weights)
             for value, slot in zip(op.outputs, results):
                 define(value, slot, is_held=bool(op.regions))
@@ -146,14 +151,19 @@ class Graph:
             entries.append(self._entry(op, i, is_pending=operand is not None and operand.may_be_pending))
             self._link(operand, entries[-1], value, trips, 1.0 if op.regions else _PASSING)
         exits = self._regions(op, entries, trips * op.control.trips) if op.regions else entries
+        if op.name == "shard_map":
+            exits = [self._given(op, i, value) for i, value in enumerate(op.outputs, len(entries))]
         self._op_slots[op] = [*entries, *exits]
         return exits
 
+    def _given(self, op: Op, position: int, value: Value) -> Slot:
+        fixed, open_dims = given_layout(op, position, self.grid)
+        return self._place(value, Place(fixed=fixed, open_dims=open_dims))
+
     def _entry(self, op: Op, i: int, is_pending: bool) -> Slot:
         value = op.inputs[i]
-        if op.name == "sharding_constraint":
-            fixed, open_dims = pinned_layout(op, self.grid)
-            return self._place(value, Place(fixed=fixed, open_dims=open_dims))
+        if given_shardings(op):
+            return self._given(op, i, value)
         place = Place(may_be_pending=is_pending)
         if not op.regions:
             return self._place(value, place)
@@ -161,10 +171,12 @@ class Graph:
         if i < control.selectors:
             return self._place(value, Place())
         if i in control.carried:
-            tested = op.regions[0].outputs[0].ndim if control.tests else 0
+            tested = op.regions[0].outputs[0].ndim if i - control.carried.start in control.by_rows else 0
             return self._place(value, Place(1.0, may_be_pending=True, tested_dims=tested))
         if control.is_stacked(i):
-            return self._place(Value(value.shape[1:], value.dtype), place._replace(stacked=control.length))
+            return self._place(
+                op.regions[0].inputs[i - control.selectors], place._replace(stacked=control.length)
+            )
         return self._place(value, place)
 
     def _regions(self, op: Op, entries: list[Slot], trips: float) -> list[Slot]:
@@ -173,8 +185,8 @@ class Graph:
         for test in op.regions[: control.tests]:
             (answer,) = self._region(test, arguments, trips)
             # Devices must agree on the answer in every trip, unless it lies with the rows that it is about.
-            for carry in exits if test.outputs[0].ndim else ():
-                self._link(answer, carry._replace(number=1), test.outputs[0], trips / len(exits))
+            for i in control.by_rows:
+                self._link(answer, exits[i]._replace(number=1), test.outputs[0], trips / len(control.by_rows))
         for body in control.bodies(op.regions):
             results = self._region(body, arguments, trips)
             further = Place(1.0, may_be_pending=True, stacked=control.length)
@@ -193,7 +205,12 @@ def _held_at_peak(program: Program) -> set[Value]:
     """The values that are alive when the unsplit program holds most."""
     last = {value: i for i, op in enumerate(program.ops) for value in op.inputs}
     last.update(dict.fromkeys(program.outputs, len(program.ops)))
-    lives = [(value, i, last.get(value, i)) for i, op in enumerate(program.ops) for value in op.outputs]
+    lives = [
+        (value, i, last.get(value, i))
+        for i, op in enumerate(program.ops)
+        for value in op.outputs
+        if not value.on_host
+    ]
     change = [0] * (len(program.ops) + 2)
     for value, born, dies in lives:
         change[born] += value.nbytes

@@ -34,6 +34,7 @@ class Link(NamedTuple):
     nbytes: int
     trips: float
     weight: float  # of the copy's bytes, if the layouts differ
+    on_host: bool
 
 
 def op_labels(choices: Choices, trips: float, weights: Sequence[float], is_pending: bool) -> Labels:

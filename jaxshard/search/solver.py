@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxshard.cost.prices import host_round_trip
 from jaxshard.search.fold import repeated_classes
 from jaxshard.search.graph import Graph
 from jaxshard.search.labels import Link
@@ -32,8 +33,10 @@ class Solver:
             self.classes = repeated_classes(np.array([numbers[kind] for kind in graph.nodes]), self.edges)
         _, first, self.members = np.unique(self.classes, return_index=True, return_counts=True)
         self.kinds = [graph.nodes[node] for node in first]
-        folded = np.column_stack([self.classes[self.edges[:, :2]], self.edges[:, 2]])
-        self.folded_edges = [a.tolist() for a in np.unique(folded, axis=0, return_counts=True)]
+        shape = (max(len(first), 1),) * 2 + (max(len(self.links), 1),)  # as single numbers, edges sort faster
+        folded = np.ravel_multi_index((*self.classes[self.edges[:, :2]].T, self.edges[:, 2]), shape)
+        numbered, counts = np.unique(folded, return_counts=True)
+        self.folded_edges = np.column_stack(np.unravel_index(numbered, shape)).tolist(), counts.tolist()
 
     def solve(self, price: float) -> Solution:
         """`price` is in seconds for each byte held."""
@@ -96,4 +99,6 @@ class Solver:
             link.target.states[link.target_slot, columns],
         )
         seconds, copied = self.prices.resharding(sources, targets, link.nbytes)
+        if link.on_host:
+            seconds = seconds + host_round_trip(copied)
         return link.trips * seconds, link.weight * copied

@@ -197,11 +197,8 @@ def test_a_mutable_array_raises():
         parallelize(add)(jax.new_ref(jnp.zeros_like(X)), X)
 
 
-def test_shard_map_inside_or_outside_raises():
+def test_a_shard_map_outside_raises():
     mapped = functools.partial(jax.shard_map, mesh=mesh_of(8), in_specs=P("x"), out_specs=P("x"))
-    for inner in (mapped(jnp.sin), parallelize(jnp.sin)):
-        with pytest.raises(ShardingError, match=r"test_calls.py:\d+: a shard_map"):
-            parallelize(lambda x, inner=inner: inner(x), mesh=mesh_of(8))(X)
     with pytest.raises(ShardingError, match="inside a shard_map"):
         mapped(parallelize(jnp.sin))(X)
 

@@ -87,7 +87,6 @@ def test_pins_hold_in_loops_and_in_the_backward_pass(pin):
         ({"out_shardings": P(None, None, "x")}, r"result is f32\[30, 24\], of rank 2"),
         ({"in_shardings": (P("x"), None)}, r"batch\['x'\] is f32\[30, 8\].*4 devices.*Pad it to 32"),
         ({"in_shardings": (None, P("x", "x"))}, "w is pinned.*at most once"),
-        ({"out_shardings": NamedSharding(MESH, P(), memory_kind="pinned_host")}, "drop its memory kind"),
         ({"out_shardings": P("x", unreduced={"y"})}, "unreduced axes"),
         ({"in_shardings": ("x", None)}, "in_shardings holds 'x'"),
         ({"out_shardings": NamedSharding(mesh_of(8), P())}, r"result is pinned on the mesh {'x': 8}"),

@@ -7,7 +7,7 @@ from support import FREE_LINKS, assert_same, integers, mesh_of, normal
 
 import jaxshard
 from jaxshard.backend.cpu import bags, pieces
-from jaxshard.backend.cpu.transposes import multiply
+from jaxshard.backend.cpu.products import multiply
 from jaxshard.ir.tracing import to_jaxpr, to_program
 
 

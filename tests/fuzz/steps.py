@@ -48,9 +48,10 @@ def moved_patch(x, y, k):
 
 
 def noise(x, y, k):
+    """With their types given, the draws are the same in the float64 reference."""
     key = jax.random.fold_in(jax.random.key(0), k[0, 0])
-    for_rows = jax.vmap(jax.random.bernoulli)(jax.random.split(key, len(x)))
-    return jnp.where(for_rows[:, None] ^ (jax.random.bits(key, x.shape) % 3 == 0), x, y)
+    for_rows = jax.vmap(lambda key: jax.random.bernoulli(key, np.float32(0.5)))(jax.random.split(key, len(x)))
+    return jnp.where(for_rows[:, None] ^ (jax.random.bits(key, x.shape, "uint32") % 3 == 0), x, y)
 
 
 def row_loop(x, y, k):
@@ -64,6 +65,19 @@ def element_loop(x, y, k):
     """Its predicate has rank 2."""
     alone = lambda a, b, trips: lax.fori_loop(0, trips & 3, lambda _, pair: pair[::-1], (a, b))[0]
     return jax.vmap(jax.vmap(alone))(x, y, k)
+
+
+def flagged_loop(x, y, k):
+    """As solvers are written: it goes on while any row's flag is up. Some shapes read its trips."""
+
+    def turn(carried):
+        trips, is_active, left, x = carried
+        x = jnp.where(is_active[:, None], jnp.roll(x, 1, 1).at[:, 0].set(y[:, trips]), x)
+        return trips + 1, is_active & (left - 1 > 0), jnp.where(is_active, left - 1, left), x
+
+    goes_on = lambda carried: (carried[2] > 0 if x.shape[1] % 2 else carried[1]).any() & (carried[0] < 4)
+    trips, *_, x = lax.while_loop(goes_on, turn, (jnp.int32(0), k[:, 1] > 0, k[:, 0] % 5, x))
+    return jnp.where(k < trips, x, y) if len(x) % 3 == 0 else x
 
 
 def counted(trips):
@@ -169,6 +183,7 @@ MOVES = {
     "sort by key": Step(lambda x, y, k: lax.sort((k, x), 0, num_keys=1)[1]),
     "noise": Step(noise),
     "row loop": Step(row_loop, "forward"),
+    "flagged loop": Step(flagged_loop, "forward"),
     "element loop": Step(element_loop, "forward"),
     "count in each row": Step(lambda x, y, k: jnp.where(k < counted(k[:, 0])[:, None], x, y)),
     "row switch": Step(row_switch),

@@ -80,14 +80,12 @@ def test_an_operation_has_the_users_line_and_not_the_librarys():
     assert sources == {f"{__file__}:{fn.__code__.co_firstlineno}"}
 
 
-def test_a_reference_is_refused():
-    def fn(x):
-        ref = jax.new_ref(x)
-        ref[0] = x[1]
-        return ref[...]
-
-    with pytest.raises(jaxshard.ShardingError, match=r"test_tracing.py:\d+.*is not an array"):
-        by_rows(fn, X)
+def test_a_reference_from_outside_is_refused():
+    ref = jax.new_ref(X)
+    with pytest.raises(jaxshard.ShardingError, match="is not an array"):
+        by_rows(lambda x: x + ref[...], X)
+    with pytest.raises(jaxshard.ShardingError, match="is not an array"):
+        by_rows(lambda ref: ref[...], ref)
 
 
 def halvings(x):

@@ -21,7 +21,7 @@ def primitive(fn, vmap=None):
     """Like many in the wild, it checks nothing of its operands. `vmap` is "front" or "anywhere"."""
     made = Primitive(f"third_party_{next(_numbers)}")
     made.def_abstract_eval(lambda x, *_: x)
-    mlir.register_lowering(made, mlir.lower_fun(fn, multiple_results=False))
+    mlir.register_lowering(made, lambda *args: mlir.lower_fun(fn, multiple_results=False)(*args))  # opaque
     if vmap == "front":
         batching.primitive_batchers[made] = lambda xs, dims: (
             made.bind(jnp.moveaxis(xs[0], dims[0], 0), *xs[1:]),

@@ -32,7 +32,7 @@ NEVER_IN_A_PLAN = {
         all_gather_start all_to_all all_to_all_done all_to_all_start axis_index pbroadcast pbroadcast_done
         pbroadcast_dynamic pbroadcast_start pmax pmax_scatter pmin pmin_scatter ppermute ppermute_done
         ppermute_start precv preduced psend psum psum_done psum_invariant psum_invariant_start psum_start
-        pvary pxor ragged_all_to_all reduce_scatter reduce_scatter_done reduce_scatter_start
+        pxor ragged_all_to_all reduce_scatter reduce_scatter_done reduce_scatter_start
         reduced_vary_cast reduced_vary_cast_p unreduced_pmax unreduced_pmin unreduced_psum
         unreduced_psum_start unreduced_reduce_scatter unreduced_reduce_scatter_start vary_unreduced_cast
         vary_unreduced_cast_p core_map global_array_to_host_local_array host_local_array_to_global_array

@@ -73,7 +73,10 @@ def test_ctrl_c_at_every_line_of_a_step(tmp_path):
         if state[1].is_deleted():  # as under `jax.jit`, the results were dropped on their way to the caller
             consumed += sent
             jaxshard.save(tmp_path / "saved", state[0])
-            state = jaxshard.restore(tmp_path / "saved", state[0]), jax.device_put(done, state[1].sharding)
+            state = (
+                jaxshard.restore(tmp_path / "saved", state[0]),
+                jax.device_put(np.int32(done), state[1].sharding),
+            )
         assert state[1] == done and signal.getsignal(signal.SIGINT) is signal.default_int_handler
         if not sent:
             break

@@ -11,18 +11,22 @@ from jaxshard.cost.hardware import Machine
 from jaxshard.driver.describe.exchanges import exchanges
 from jaxshard.driver.describe.pin_costs import pin_costs
 from jaxshard.driver.pipeline import Compilation
+from jaxshard.driver.progress import without_cycle_collection
 from jaxshard.driver.replay import recipe_of
 from jaxshard.driver.task import Task
 from jaxshard.plan import Plan
 from jaxshard.plan.places import listings, portable
 from jaxshard.plan.records import Collective, Donation, Fallback, Held, Leaf, Line, TableUpdate
 from jaxshard.plan.views.folding import path_of, without_numbers
+from jaxshard.rules.site import Site
 from jaxshard.schedule.steps import Buffer, Step
 
 _MEMORY_SAMPLES = 200
 _LARGEST_VALUES = 8
+_LARGE = 1 << 16  # bytes: a smaller array is no loss if it stays whole
 
 
+@without_cycle_collection()
 def describe(
     task: Task, compilation: Compilation, arrived: Iterable[int], in_shardings: Any, out_shardings: Any
 ) -> Plan:
@@ -76,13 +80,23 @@ def describe(
     )
 
 
-def fallbacks(compilation: Compilation) -> tuple[Fallback, ...]:
-    if not compilation.problem.machine.grid.names:
-        return ()
+def fallbacks(compilation: Compilation, unknown_only: bool = False) -> tuple[Fallback, ...]:
+    """The operations with no rule, and those whose rule has no way to split a large operand."""
     return tuple(
         Fallback(str(step.name), portable(str(step.source)), sum(buffer.nbytes for buffer in step.inputs))
         for step in compilation.schedule.every_step()
-        if step.site and step.site.rule.is_fallback
+        if (site := step.site) and site.grid.names
+        if site.rule.is_fallback or (not unknown_only and _cannot_split(step, site))
+    )
+
+
+def _cannot_split(step: Step, site: Site) -> bool:
+    buffers = step.inputs + step.outputs
+    if any(buffer.layout.split_axes for buffer in buffers) or not buffers:
+        return False
+    largest = max(range(len(site.layouts)), key=lambda i: buffers[i].nbytes)
+    return buffers[largest].nbytes >= _LARGE and all(
+        way.states[largest] < 0 for way in site.rule.ways(site.op)
     )
 
 

@@ -10,6 +10,7 @@ from jaxshard.ir.layout import Grid
 from jaxshard.plan.places import shortener
 from jaxshard.plan.records import Collective, PlanRecord
 from jaxshard.plan.views.folding import FEW, Leaves, argument_of, fold_collectives, fold_leaves
+from jaxshard.rules.rule import RULES
 from jaxshard.rules.unsplit import WHY_NO_RULE
 from jaxshard.units import format_bytes, format_seconds
 
@@ -109,10 +110,11 @@ class Reading:
         for (name, source), size in sizes.most_common():
             place = f" at {self.short(source)}" if source else ""
             why = f" ({WHY_NO_RULE[name]})" if name in WHY_NO_RULE else ""
-            yield (
-                f"{name}{place} has no rule{why}, so every device runs it on whole operands "
-                f"({format_bytes(size)}). Register one with jaxshard.rule."
-            )
+            whole = f"so every device runs it on whole operands ({format_bytes(size)})"
+            if name in RULES:
+                yield f"{name}{place} has no rule that splits it{why}, {whole}."
+            else:
+                yield f"{name}{place} has no rule{why}, {whole}. Register one with jaxshard.rule."
 
     def _on_pins(self) -> Iterator[str]:
         notes = {leaf.path: leaf.note for leaf in (*self.plan.arguments, *self.plan.results)}

@@ -19,7 +19,7 @@ _ELEMENTS_PER_UPDATED = 4
 
 def accumulate_in_place(builder: Builder, op: Op) -> Sequence[Value] | None:
     """`x + scatter_add(zeros, i, v)` is `scatter_add(x, i, v)`, and likewise for a slice update."""
-    if not op.has(Trait.ELEMENTWISE | Trait.ACCUMULATES):
+    if not op.has(Trait.ACCUMULATES) or not op.has(Trait.ELEMENTWISE):
         return None
     left, right = op.inputs
     if left is right or not left.shape == right.shape == op.outputs[0].shape:

@@ -1,7 +1,7 @@
-"""Avoids large transposes, and keeps the rest out of fused loops.
+"""Spares a matrix product the transpose of a large operand, or keeps that out of fused loops.
 
-A transpose on its own runs as a blocked library routine. Fused with elementwise work it becomes a loop
-that misses the cache on every element, and took eight times as long on a matrix of 1024 by 1024.
+A transpose on its own runs as a blocked library routine. Fused with elementwise work it becomes a loop that
+misses the cache on every element.
 """
 
 from collections.abc import Sequence
@@ -15,12 +15,6 @@ from jaxshard.ir.program import Op
 from jaxshard.rewrites.always.products import swapped_params, swapping
 
 _SMALL = 1 << 14  # bytes: these fit the nearest cache
-
-
-def transpose(x: Any, *, permutation: Sequence[int], is_fusible: bool) -> Sequence[Any]:
-    """A product can read its operand transposed, so only a result that others read needs a barrier."""
-    is_copied = _copied_bytes(x, permutation)
-    return [_apart(lax.transpose(_apart(x, is_copied), permutation), is_copied and is_fusible)]
 
 
 def multiply(op: Op, *operands: Any, **params: Any) -> Sequence[Any]:
