@@ -88,7 +88,22 @@ def _rounds(runs: list[_Run], devices: int) -> list[list[_Run]]:
         repeats[run[:3]] += 1
         shifts[run.buffer, (run.sender - run.receiver) % devices, repeats[run[:3]]].append(run)
     fewest = [[runs[i] for i in turn] for turn in fewest_rounds([run[:2] for run in runs])]
-    return list(shifts.values()) if len(shifts) <= len(fewest) + 1 else fewest
+    if len(shifts) <= len(fewest) + 1:
+        return list(shifts.values())
+    cost = lambda rounds: (len(rounds), sum(max(run.length for run in turn) for turn in rounds))
+    return min(fewest, _longest_first(runs), key=cost)
+
+
+def _longest_first(runs: list[_Run]) -> list[list[_Run]]:
+    """Every message of a round is padded to its longest, so the long ones should share rounds."""
+    rounds, sending, receiving = defaultdict(list), defaultdict(set), defaultdict(set)  # type: ignore[var-annotated]
+    for run in sorted(runs, key=lambda run: -run.length):
+        busy = sending[run.sender], receiving[run.receiver]
+        turn = next(turn for turn in itertools.count() if turn not in busy[0] and turn not in busy[1])
+        rounds[turn].append(run)
+        for turns in busy:
+            turns.add(turn)
+    return list(rounds.values())
 
 
 def _send(shards: Sequence[Any], turn: list[_Run], axis: int, axis_name: AxisName) -> tuple[Any, list[int]]:

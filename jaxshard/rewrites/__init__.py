@@ -10,7 +10,7 @@ from jaxshard.ir.program import Op, Program, Value
 from jaxshard.rewrites.always.accumulate import accumulate_in_place
 from jaxshard.rewrites.always.hints import add_hints
 from jaxshard.rewrites.always.increments import add_in_place
-from jaxshard.rewrites.always.indexing import counting_index, spliced_slices, static_position
+from jaxshard.rewrites.always.indexing import counting_index, joined_paddings, spliced_slices, static_position
 from jaxshard.rewrites.always.precision import widen_half_sums
 from jaxshard.rewrites.always.products import swap_transposed_products
 from jaxshard.rewrites.always.row_loops import loops_by_rows
@@ -31,6 +31,7 @@ PEEPHOLES = (
     add_in_place,
     counting_index,
     spliced_slices,
+    joined_paddings,
     slice_of_padding,
     widen_half_sums,
 )

@@ -30,7 +30,8 @@ class _Access:
         self.shape = table.shape
         # Dimensions from which each index picks one row, and those that every index takes in full.
         self.picked = [dim for dim in self.indexed if self.window[dim] == 1 < table.shape[dim]]
-        self.full = [dim for dim in kept if dim not in self.indexed and self.window[dim] == table.shape[dim]]
+        # An index into a dimension that is taken in full is 0 or out of range, in a shard as in the whole.
+        self.full = [dim for dim in kept if self.window[dim] == table.shape[dim]]
         paired = dict(zip(index_batch, table_batch))
         self.listed = [("index", dim) for dim in range(indices.ndim - 1) if dim not in paired]
         self.table: list[Hashable] = [
@@ -49,7 +50,8 @@ class _Access:
             indices = indices.astype(np.int32)
         last = np.array([self.shape[dim] - self.window[dim] for dim in self.indexed], indices.dtype)
         clamped = jnp.clip(indices, 0, last)
-        offsets = jnp.stack([site.offset(0, dim) for dim in self.indexed]).astype(indices.dtype)
+        first = lambda dim: site.offset(0, dim) if dim in self.picked else np.int32(0)
+        offsets = jnp.stack([first(dim) for dim in self.indexed]).astype(indices.dtype)
         sizes = np.array([site.local_shape(0)[dim] for dim in self.indexed], indices.dtype)
         is_mine = ((clamped >= offsets) & (clamped < offsets + sizes)).all(-1)
         return (clamped - offsets).astype(np.int32), is_mine, (clamped == indices).all(-1)
@@ -92,18 +94,30 @@ def _gather(op: Op, *, dimension_numbers: Any, slice_sizes: Sequence[int], mode:
     )
 
 
+def _merge_of(op: Op) -> str | None:
+    """The reduction that merges the tables of devices that each wrote some rows, unless it is a sum."""
+    merges = {"scatter-max": "max", "scatter-min": "min"}
+    if op.inputs[0].dtype != np.float16:  # a part of a product could overflow where the product does not
+        merges |= {"scatter-mul": "prod"}
+    return merges.get(op.name) if has_order(op) else None
+
+
 @builtin("scatter-add", "scatter-sub", traits=Trait.PLAIN | Trait.ACCUMULATES)
 @builtin("scatter", "scatter-mul", "scatter-min", "scatter-max", traits=Trait.PLAIN)
 def _scatter(op: Op, *, dimension_numbers: Any, mode: Any, **_: Any) -> Rule:
     access, adds = _Access(op, dimension_numbers, op.inputs[2]), op.has(Trait.ACCUMULATES)
-    extreme = {"scatter-max": "max", "scatter-min": "min"}.get(op.name) if has_order(op) else None
+    merge = _merge_of(op)
 
     def run(site: Site, table: Any, indices: Any, rows: Any) -> Sequence[Any]:
-        if extreme and (axes := tuple(set(site.layouts[1].split_axes) - set(site.layouts[0].split_axes))):
-            rows = site.masked(2, rows, access.batch_dims, identity(extreme, rows.dtype))
-            across = exact_pmax if extreme == "max" else exact_pmin
-            return [across(write(site, table, indices, rows)[0], site.grid.in_order(axes))]
-        return write(site, table, indices, site.masked(2, rows, access.batch_dims if adds else ()))
+        axes = site.grid.in_order(tuple(set(site.layouts[1].split_axes) - set(site.layouts[0].split_axes)))
+        if not (merge and axes):
+            return write(site, table, indices, site.masked(2, rows, access.batch_dims if adds else ()))
+        rows = site.masked(2, rows, access.batch_dims, identity(merge, rows.dtype))
+        if merge != "prod":
+            across = exact_pmax if merge == "max" else exact_pmin
+            return [across(write(site, table, indices, rows)[0], axes)]
+        (factors,) = write(site, jnp.where(lax.axis_index(axes) == 0, table, 1), indices, rows)
+        return [lax.reduce_prod(lax.all_gather(factors, axes), [0])]
 
     def write(site: Site, table: Any, indices: Any, rows: Any) -> Sequence[Any]:
         promises = {"unique_indices": False, "indices_are_sorted": False}
@@ -117,7 +131,7 @@ def _scatter(op: Op, *, dimension_numbers: Any, mode: Any, **_: Any) -> Rule:
     return Rule(
         ([access.table, access.indices, access.rows], [access.table]),
         summed=access.listed if adds else (),
-        exchanged=access.listed if extreme else (),
+        exchanged=access.listed if merge else (),
         accumulator=0,
         linear=[0, 2] if adds else (),
         flops=access.flops + 4 * op.inputs[2].size,

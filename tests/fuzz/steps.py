@@ -163,6 +163,10 @@ def tiny_updates(x, y, k):
     return table - 1e-4 * jax.grad(lambda table: table[ids].mean())(table), x
 
 
+def transposed(linear, x):
+    return jax.vjp(linear, x)[1](x)[0]
+
+
 MOVES = {
     "where": Step(lambda x, y, k: jnp.where(k > 3, x, y)),
     "roll": Step(lambda x, y, k: jnp.roll(x, (1, -3), (0, 1))),
@@ -208,6 +212,10 @@ ARITHMETIC = {
     "stencil": Step(lambda x, y, k: x.at[1:-1].set(x[2:] - 2 * x[1:-1] + x[:-2])),
     "corner": Step(lambda x, y, k: x.at[:-1, 1:].add(y[1:, 1:] * x[:-1, :-1] + y[:1, 1:])),
     "framed": Step(lambda x, y, k: y + jnp.pad(jnp.diff(x, 2, 0)[:, 1:] - 1, ((0, 2), (1, 0)))),
+    "roll's gradient": Step(lambda x, y, k: transposed(lambda a: jnp.roll(a, 2, 0), x), "float"),
+    "stencil's gradient": Step(
+        lambda x, y, k: transposed(lambda a: jnp.pad(a, 1)[2:, 1:-1] - jnp.pad(a, 1)[:-2, 2:], x), "float"
+    ),
     "window": Step(window, "float"),
     "scatter": Step(lambda x, y, k: y.at[rows(k)].add(x)),
     "row update": Step(lambda x, y, k: x - few_rows(x, y, k)),

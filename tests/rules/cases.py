@@ -411,6 +411,18 @@ for _name, _kinds in {
 
 
 @case
+def mapped_windows(d):
+    """Every dimension gets an index, also those that the window covers."""
+    x, mode = d.array(*d.shape(3)), d.pick(*MODES)
+    at, patch = d.indices(x.shape[1], len(x)), x[:, : d.pick(1, 2)]
+    write = jax.vmap(lambda x, patch, i: lax.dynamic_update_slice(x, patch, (i, i)))
+    read = jax.vmap(lambda x, i: lax.dynamic_slice(x, (i, 0 * i), patch.shape[1:]))
+    numbers = lax.GatherDimensionNumbers((1, 2), (0,), (0, 2))
+    strays = lambda x, i: lax.gather(x, jnp.stack([i, i % 2], 1), numbers, (1, *x.shape[1:]), mode=mode)
+    return lambda x, patch, i: (write(x, patch, i), read(x, i), strays(x, i)), x, patch, at
+
+
+@case
 def numpy_indexing(d):
     n, m, k = d.shape(3)
     fn = lambda x, i, j: (x[i], x.at[i].add(1.0), x[jnp.arange(n), j], x.at[i].apply(jnp.sin))

@@ -25,6 +25,10 @@ STATIC = {
     "diagonal": lambda x: x[jnp.arange(6), jnp.arange(6)],
     "square": lambda x: x[:6].at[jnp.arange(6), jnp.arange(6)].mul(2.0),
     "outer": lambda x: x[jnp.arange(8)[:, None], jnp.arange(6)],
+    "rolled back": lambda x: jax.vjp(lambda x: jnp.roll(x, (3, -1), (0, 1)), x)[1](x)[0],
+    "cropped sum": jax.grad(
+        lambda x: jnp.sin((p := jnp.pad(x, 1))[2:, 1:] * p[:-2, :-1] + p[1:-1, 1:]).sum()
+    ),
     "shifted": lambda x: jnp.concatenate([x[5:], x[:0], x[1:3], -x]),
 }
 
@@ -55,3 +59,61 @@ def test_a_small_part_of_a_split_array_does_not_gather_it(fn):
     x = normal(0, 4096, 2)
     plan = split_like_one_device(fn, x, mesh=mesh_of(4), in_shardings=P("x"), hardware=SLOW)
     assert plan.wire_bytes < x.nbytes / 50
+
+
+def by_rows(fn, *args, **options):
+    pins = {"in_shardings": P("x"), "out_shardings": P("x"), "hardware": SLOW, "strict": True}
+    return split_like_one_device(fn, *args, **pins | options)
+
+
+def three_points(x):
+    padded = jnp.pad(x, [(1, 1), (0, 0)])
+    return padded[2:] + padded[:-2] * padded[1:-1]
+
+
+@pytest.mark.parametrize(
+    ("shift", "rows"),
+    [
+        (lambda x: jnp.pad(x, [(1, 0), (0, 0)])[:-1], 2),
+        (lambda x: jnp.roll(x, 8, 0), 16),
+        (three_points, 4),
+    ],
+    ids=["padded", "rolled", "stencil"],
+)
+def test_the_gradient_of_a_shift_sends_only_the_rows_that_cross(shift, rows):
+    x = normal(0, 256, 3)
+    assert by_rows(jax.grad(lambda x: jnp.sin(shift(x)).sum()), x).wire_bytes <= rows * x[0].nbytes
+
+
+def test_long_messages_of_a_concatenation_share_their_rounds():
+    a, b = normal(0, 192, 1), normal(1, 64, 1)
+    assert by_rows(lambda a, b: jnp.concatenate([a, b]), a, b).wire_bytes <= (24 + 16 + 8 + 8) * 4
+
+
+def test_windows_at_mapped_positions_keep_their_other_dimensions_split():
+    def step(cache, new, at):
+        cache = lax.dynamic_update_slice(cache, new, (at, 0))
+        return lax.dynamic_slice(cache, (at - 1, 0), (4, 16))
+
+    heads, args = P(None, None, "x"), (normal(0, 3, 20, 16), normal(1, 3, 2, 16), np.int32([0, 7, 30]))
+    assert not by_rows(
+        jax.vmap(step), *args, in_shardings=(heads, heads, P()), out_shardings=heads
+    ).collectives
+
+
+SUMMARIES = {
+    "max": lambda v, i: jax.ops.segment_max(v, i, 6),
+    "min": lambda v, i: jax.ops.segment_min(v, i, 9),
+    "product": lambda v, i: jax.ops.segment_prod(1 + v / 64, i, 6),
+    "any": lambda v, i: jnp.zeros(6, bool).at[i].max(v > 3),
+    "max's gradient": lambda v, i: jax.grad(lambda s: jax.ops.segment_max(s * jnp.round(v), i, 6).sum())(2.0),
+    "histogram": lambda v, i: jnp.histogram(v, 6)[0],
+    "bincount": lambda v, i: jnp.bincount(i, v, length=6),
+    "nonzero": lambda v, i: jnp.nonzero(v > 3, size=6, fill_value=-1)[0],
+}
+
+
+@pytest.mark.parametrize("name", SUMMARIES)
+def test_a_summary_of_split_inputs_sends_only_summaries(name):
+    v = normal(0, 8192)
+    assert by_rows(SUMMARIES[name], v, integers(1, 7, 8192), out_shardings=P()).wire_bytes < v.nbytes / 50

@@ -109,16 +109,43 @@ def spliced_slices(builder: Builder, op: Op) -> Sequence[Value] | None:
     """A concatenation of slices, such as a roll, takes its rows straight from what was sliced."""
     if op.name != "concatenate":
         return None
-    dim, sources, pieces = op.params["dimension"], {}, []  # type: ignore[var-annotated]
-    for part in op.inputs:
+    splicing = _splicing(builder, op, op.inputs, op.params["dimension"])
+    return builder.add(splicing) if splicing.inputs not in (op.inputs, ()) else None
+
+
+def joined_paddings(builder: Builder, op: Op) -> Sequence[Value] | None:
+    """The gradient of a roll adds two parts, each padded with zeros where the other lies: a concatenation."""
+    if op.name != "add_any" or not jnp.issubdtype(op.outputs[0].dtype, jnp.floating):
+        return None
+    pads = [pad for term in op.inputs if (pad := builder.made_by(term, "pad"))]
+    if len(pads) < 2 or any(builder.fill_of(pad.inputs[1]) != 0 for pad in pads):
+        return None
+    first, second = sorted(pads, key=lambda pad: pad.params["padding_config"])
+    parts, ndim = (first.inputs[0], second.inputs[0]), op.outputs[0].ndim
+    for dim in range(ndim):
+        only = lambda before, after: [(before, after, 0) if d == dim else (0, 0, 0) for d in range(ndim)]  # noqa: B023
+        configs = [list(map(tuple, pad.params["padding_config"])) for pad in (first, second)]
+        if all(part.size for part in parts) and configs == [
+            only(0, parts[1].shape[dim]),
+            only(parts[0].shape[dim], 0),
+        ]:
+            (joined,) = builder.add(_splicing(builder, op, parts, dim))
+            return inline(builder, op.source, lambda x: jnp.where(x == 0, 0, x), joined)  # -0.0 + 0.0 is 0.0
+    return None
+
+
+def _splicing(builder: Builder, op: Op, parts: Sequence[Value], dim: int) -> Op:
+    """An operation that joins `parts` into the result of `op`."""
+    sources, pieces = {}, []  # type: ignore[var-annotated]
+    for part in parts:
         source, start = part, 0
         if (cut := builder.made_by(part, "slice")) and set(box_of(cut)[2]) == {1}:
             whole = cut.inputs[0]
             if all(a == b for d, (a, b) in enumerate(zip(whole.shape, part.shape)) if d != dim):
                 source, start = whole, cut.params["start_indices"][dim]
+        elif (cut := builder.made_by(part, "split")) and cut.params["axis"] == dim:
+            source, start = cut.inputs[0], sum(cut.params["sizes"][: cut.outputs.index(part)])
         if part.shape[dim]:
             pieces.append((sources.setdefault(source, len(sources)), int(start), part.shape[dim]))
-    if tuple(sources) == op.inputs or not pieces:
-        return None
     params = {"dimension": dim, "pieces": tuple(pieces)}
-    return builder.add(Op("splice", params, tuple(sources), op.outputs, splice, op.source))
+    return Op("splice", params, tuple(sources), op.outputs, splice, op.source)

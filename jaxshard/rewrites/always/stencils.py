@@ -28,13 +28,43 @@ def share_halos(program: Program) -> Program:
 
 
 def slice_of_padding(builder: Builder, op: Op) -> Sequence[Value] | None:
-    """Slices of a padded array become shifts of the array itself, whose shards line up with the results'."""
-    if op.name != "slice" or not builder.made_by(op.inputs[0], "pad", "splice", "concatenate"):
+    """Slices of a padded array become shifts of the array itself, whose shards line up with the results'.
+
+    The gradient of a stencil has the same form: a `pad` that only crops, of a sum of padded arrays.
+    """
+    if op.name not in ("slice", "pad") or not covers_most(op.outputs[0].shape, op.inputs[0].shape):
         return None
-    starts, limits, strides = box_of(op)
-    if set(strides) != {1} or not covers_most(op.outputs[0].shape, op.inputs[0].shape):
+    whole = op.inputs[0]
+    if op.name == "slice":
+        starts, limits, strides = box_of(op)
+        applies = set(strides) == {1} and builder.made_by(whole, "pad", "splice", "concatenate")
+        return [_sliced(builder, op.source, whole, starts, limits)] if applies else None
+    if any(max(widths) > 0 for widths in op.params["padding_config"]):
         return None
-    return [_sliced(builder, op.source, op.inputs[0], starts, limits)]
+    starts = tuple(-int(before) for before, *_ in op.params["padding_config"])
+    limits = tuple(start + size for start, size in zip(starts, op.outputs[0].shape))
+    if not (summation := _sum_of_padded(builder, whole)):
+        return None
+    cropped: dict[Value, Value] = {}
+    for step in summation:
+        (value,) = step.outputs
+        if step.name == "pad":
+            cropped[value] = _sliced(builder, op.source, value, starts, limits)
+        else:
+            (cropped[value],) = inline(builder, step.source, lax.add, *map(cropped.__getitem__, step.inputs))
+    return [cropped[whole]]
+
+
+def _sum_of_padded(builder: Builder, value: Value) -> list[Op]:
+    """The pads and additions that make `value`, in order. Empty if it has another term, or one twice."""
+    found: dict[Op, None] = {}
+    values = [value]
+    for term in values:
+        if (op := builder.made_by(term, "pad", "add_any")) is None or op in found:
+            return []
+        found[op] = None
+        values += op.inputs if op.name == "add_any" else ()
+    return list(reversed(found))
 
 
 def _sliced(builder: Builder, source: Source, value: Value, starts: Shape, limits: Shape) -> Value:
