@@ -44,12 +44,15 @@ def fetch_rows(
     axis: int,
     axis_name: AxisName,
     fill: Any = None,
+    needed: np.ndarray | None = None,
 ) -> jax.Array:
     """Rows `starts[rank]` to `starts[rank] + length` of the concatenation of `pieces`.
 
-    Rows beyond either end of it hold `fill`, or anything if that is None.
+    Rows beyond either end of it hold `fill`, or anything if that is None. If each rank's first row and end
+    are given in `needed`, the rows outside those are not fetched, and hold anything.
     """
-    runs = list(_runs([shard.shape[axis] for shard in shards], pieces, starts, length))
+    ranges = [(start, start + length) for start in starts] if needed is None else needed.tolist()
+    runs = list(_runs([shard.shape[axis] for shard in shards], pieces, starts, ranges))
     buffers, held = list(shards), [run for run in runs if run.sender == run.receiver]
     for turn in _rounds([run for run in runs if run.sender != run.receiver], len(starts)):
         received, offsets = _send(shards, turn, axis, axis_name)
@@ -67,11 +70,13 @@ def fetch_rows(
     return lax.select(lax.broadcast_in_dim(is_real, rows.shape, [axis]), rows, lax.full_like(rows, fill))
 
 
-def _runs(sizes: list[int], pieces: Sequence[Piece], starts: Sequence[int], length: int) -> Iterator[_Run]:
+def _runs(
+    sizes: list[int], pieces: Sequence[Piece], starts: Sequence[int], ranges: Sequence[Any]
+) -> Iterator[_Run]:
     offsets = [0, *itertools.accumulate(piece.length for piece in pieces)]
-    for receiver, first in enumerate(starts):
+    for receiver, (first, (low, high)) in enumerate(zip(starts, ranges)):
         for piece, offset in zip(pieces, offsets):
-            row, end = max(first, offset), min(first + length, offset + piece.length)
+            row, end = max(low, offset), min(high, offset + piece.length)
             while row < end:
                 owner, start = divmod(piece.start + row - offset, sizes[piece.source])
                 count = min(end - row, sizes[piece.source] - start)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from jaxshard.ir.builder import Builder
 from jaxshard.ir.program import Op, Program, Value
 from jaxshard.rewrites.always.accumulate import accumulate_in_place
+from jaxshard.rewrites.always.bands import add_bands
 from jaxshard.rewrites.always.hints import add_hints
 from jaxshard.rewrites.always.increments import add_in_place
 from jaxshard.rewrites.always.indexing import counting_index, joined_paddings, spliced_slices, static_position
@@ -53,7 +54,7 @@ def simplify(program: Program) -> tuple[Program, tuple[RowUpdate, ...]]:
     program = rewrite(program, _first_peephole)
     for change in PASSES:
         program = in_regions(program, change)
-    return program, row_updates
+    return add_bands(program), row_updates
 
 
 def _first_peephole(builder: Builder, op: Op) -> Sequence[Value] | None:

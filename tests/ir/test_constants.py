@@ -14,10 +14,12 @@ INTEGERS = [np.int8, np.uint8, np.int16, np.int32, np.uint32]
 
 def all_short_cuts(x, y):
     pairwise = [lax.add, lax.sub, lax.mul, lax.rem, lax.max, lax.min, lax.eq, lax.ne, lax.lt, lax.le, lax.gt]
-    pairwise += [lax.ge, lax.bitwise_and, lax.bitwise_or, lax.bitwise_xor]
+    pairwise += [lax.ge, lax.bitwise_and, lax.bitwise_or, lax.bitwise_xor, lax.div]
     return [
         *(fn(x, y) for fn in pairwise),
         *(x.astype(dtype) for dtype in [bool, *INTEGERS]),
+        *(fn(x.astype(np.int32)) for fn in (lax.neg, lax.abs)),
+        jnp.stack([lax.sign(x), ~x, lax.clamp(y, x, y[::-1])], 1),
         lax.select(x < y, x, y),
         lax.select_n((x & 1).astype(np.int32), x, y, x),
         jnp.concatenate([x[1::2], y])[None].squeeze(0),

@@ -422,6 +422,31 @@ def mapped_windows(d):
     return lambda x, patch, i: (write(x, patch, i), read(x, i), strays(x, i)), x, patch, at
 
 
+def _near_a_line(d, count, size):
+    """[count, 3] indices, some out of range or wrapped around."""
+    line = np.arange(count)[:: d.pick(1, 1, -1), None] * size // count + d.pick(0, 0, d.int(-size, size))
+    near = line + d.ints(-2, 2, count, 3)
+    return d.pick(near, near % size, np.where(d.ints(0, 5, count, 3), near % size, size))
+
+
+def banded(name, make_table):
+    def make(d):
+        shape, mode = (d.size(24), d.size(24), 2), d.pick(*MODES)
+        rows, columns = (_near_a_line(d, d.pick(n, d.size(12)), n) for n in shape[:2])
+        pairs = np.stack(np.broadcast_arrays(rows[:, None], columns[None]), -1)
+        indices, window = pairs.astype(d.pick(np.int32, np.int8, np.uint32)), (d.int(1, 3), 1, shape[2])
+        numbers, x = ((1, 4), (1,), (0, 1)), make_table(d, *shape)
+        read = lambda x: lax.gather(x, indices, lax.GatherDimensionNumbers(*numbers), window, mode=mode)
+        add = lambda x, v: lax.scatter_add(x, indices, v, lax.ScatterDimensionNumbers(*numbers), mode=mode)
+        return (read, x) if name == "gather" else (add, x, d.floats(*jax.eval_shape(read, x).shape))
+
+    CASES[f"banded_{name}"] = make
+
+
+banded("gather", Draw.array)
+banded("scatter", Draw.floats)
+
+
 @case
 def numpy_indexing(d):
     n, m, k = d.shape(3)

@@ -20,13 +20,13 @@ def add_hints(program: Program) -> Program:
         if op.name == "sort":
             for i in range(op.params["num_keys"], len(op.inputs)):
                 if counts.get(op.inputs[i]) == op.params["dimension"]:
-                    hinted[op] = _with_hint(op, "counter", i)
+                    hinted[op] = with_hint(op, "counter", i)
         elif op.name == "svd" and op.params["compute_uv"] and _hides_signs(op, program):
-            hinted[op] = _with_hint(op, "any_signs", True)
+            hinted[op] = with_hint(op, "any_signs", True)
     return with_replaced(program, hinted)
 
 
-def _with_hint(op: Op, name: str, hint: Any) -> Op:
+def with_hint(op: Op, name: str, hint: Any) -> Op:
     return dataclasses.replace(op, params={**op.params, name: hint}, apply=_Without(name, op.apply))
 
 
