@@ -6,6 +6,7 @@ from jaxshard.schedule.build import build
 from jaxshard.schedule.lookups import mark_exact_sums
 from jaxshard.schedule.merge import merge_collectives
 from jaxshard.schedule.overlap import Overlapper
+from jaxshard.schedule.scatters import scatter_early
 from jaxshard.schedule.steps import Schedule
 from jaxshard.search.problem import Decisions
 
@@ -18,4 +19,5 @@ def make_schedule(program: Program, decisions: Decisions, catalog: Catalog, grou
         overlapper = Overlapper(machine, groups)
         schedule = schedule.everywhere(overlapper)
         overlapper.check()
-    return schedule.everywhere(lambda region: merge_collectives(region, machine))
+    schedule = schedule.everywhere(lambda region: merge_collectives(region, machine, decisions.regathers))
+    return schedule.everywhere(scatter_early) if decisions.regathers else schedule

@@ -13,13 +13,15 @@ from jaxshard.schedule.steps import Buffer, Reshard, Schedule, Step
 _COPIES = 2  # merging packs the operands, and unpacks the results
 
 
-def merge_collectives(schedule: Schedule, machine: Machine) -> Schedule:
+def merge_collectives(schedule: Schedule, machine: Machine, saves_memory: bool) -> Schedule:
     """Steps run in waves, with a round of merged launches between two waves.
 
     A collective waits until the last round in which it delays no other, and takes all ready ones like
     it along. So gradients' sums gather at the end, and weights' gathers at the start.
     """
     keys = {step: key for step in schedule.steps if step.hop and (key := _key(step, machine))}
+    if saves_memory:
+        keys |= _in_buckets(schedule, keys)
     if len(set(keys.values())) == len(keys):
         return schedule
     before, after = _dependencies(schedule.steps)
@@ -54,6 +56,24 @@ def merge_collectives(schedule: Schedule, machine: Machine) -> Schedule:
             for step in group:
                 release(step)
     return schedule.with_steps(ordered)
+
+
+def _in_buckets(schedule: Schedule, keys: dict[Step, Hashable]) -> dict[Step, Hashable]:
+    """Keys by which a scatter shares its launch only with those whose sums are made at about the same time.
+
+    Each sum is held whole until the launch. Together they may take as much as the schedule's largest buffer.
+    """
+    made = [buffer for step in schedule.steps for buffer in step.outputs]
+    room = max((buffer.nbytes for buffer in made), default=0)
+    scatters = {step.inputs[0]: step for step in keys if step.name == "psum_scatter"}
+    bucketed: dict[Step, Hashable] = {}
+    bucket = held = 0
+    for buffer in filter(scatters.__contains__, made):
+        if held + buffer.nbytes > room:
+            bucket, held = bucket + 1, 0
+        held += buffer.nbytes
+        bucketed[scatters[buffer]] = keys[scatters[buffer]], bucket
+    return bucketed
 
 
 def _dependencies(steps: Sequence[Step]) -> tuple[dict[Step, list[Step]], dict[Step, list[Step]]]:

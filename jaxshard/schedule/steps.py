@@ -5,8 +5,9 @@ A step is data: its `action` is one of the few kinds below, and `backend.emit` a
 
 import copy
 import enum
+import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -150,8 +151,7 @@ class Schedule:
         for step in self.steps:
             yield step, trips
             if step.bodies:
-                is_choice = step.control is not None and step.control.runs_one_body
-                for body in [max(step.bodies, key=Schedule._burden)] if is_choice else step.bodies:
+                for body in _counted_bodies(step):
                     yield from body.walk(trips * step.trips)
 
     def every_step(self) -> Iterator[Step]:
@@ -178,5 +178,12 @@ class Schedule:
     def wire_bytes(self) -> int:
         return sum([transfer.bytes * trips for step, trips in self.walk() for transfer in step.transfers])
 
-    def _burden(self) -> tuple[int, float]:
+    @functools.cached_property
+    def burden(self) -> tuple[int, float]:
+        """What branches are compared by. Kept, or each level of nested branches would triple the walk."""
         return self.wire_bytes, self.seconds
+
+
+def _counted_bodies(step: Step) -> Sequence[Schedule]:
+    is_choice = step.control is not None and step.control.runs_one_body
+    return [max(step.bodies, key=lambda body: body.burden)] if is_choice else step.bodies

@@ -16,18 +16,15 @@ from jaxshard.ir.program import Op, Program, Value
 from jaxshard.rules.catalog import Catalog, is_structural
 from jaxshard.rules.pins import given_layout, given_shardings
 from jaxshard.rules.rule import Work, can_be_pending
-from jaxshard.search.labels import Labels, Link, Place, op_labels, place_labels
+from jaxshard.search.labels import PASSING, Labels, Link, Place, op_labels, place_labels
 from jaxshard.search.problem import Boundary, Decisions
-
-# The weight in memory of a value that is gone before the peak or made after it. Some others like it
-# are there at the peak, so it cannot be free.
-_PASSING = 1 / 32
 
 
 class Slot(NamedTuple):
     node: int
     number: int
     may_be_pending: bool
+    sum_weight: float = 0.0  # see `Link`
 
 
 class Graph:
@@ -92,11 +89,12 @@ class Graph:
         return Slot(len(self.nodes) - 1, int(place.stacked is not None), place.may_be_pending)
 
     def _link(
-        self, source: Slot | None, target: Slot, value: Value, trips: float, weight: float = _PASSING
+        self, source: Slot | None, target: Slot, value: Value, trips: float, weight: float = PASSING
     ) -> None:
         if source is not None and source.node != target.node:
-            (a, a_slot, _), (b, b_slot, _) = source, target
-            link = self.nodes[a], a_slot, self.nodes[b], b_slot, value.nbytes, trips, weight, value.on_host
+            a, b = source.node, target.node
+            ends = self.nodes[a], source.number, self.nodes[b], target.number
+            link = *ends, value.nbytes, trips, weight, value.on_host, source.sum_weight
             self.edges.append((a, b, self._links.setdefault(link, len(self._links))))
 
     def _region(self, program: Program, inputs: Sequence[Slot], trips: float) -> list[Slot | None]:
@@ -107,7 +105,7 @@ class Graph:
         def define(value: Value, slot: Slot, is_held: bool) -> None:
             """One reshard into storage then serves all readers."""
             if readers[value] > 1 and (len(self.nodes[slot.node].seconds) > 1 or value.ndim):
-                weight = 0.0 if is_held else 1.0 if value in at_peak else _PASSING
+                weight = 0.0 if is_held else 1.0 if value in at_peak else PASSING
                 stored = self._storage[value] = self._place(value, Place(weight, slot.may_be_pending))
                 self._link(slot, stored, value, trips, 1.0 if is_held else 0.0)
                 slot = stored
@@ -121,7 +119,7 @@ class Graph:
                 results = self._structural(op, operands, trips)
             else:
                 weights = [
-                    (1.0 if v in at_peak and readers[v] < 2 else _PASSING) * (not v.on_host)
+                    (1.0 if v in at_peak and readers[v] < 2 else PASSING) * (not v.on_host)
                     for v in op.outputs
                 ]
                 results = self._operation(op, operands, trips, weights)
@@ -134,22 +132,24 @@ class Graph:
     ) -> list[Slot]:
         choices = self.catalog[op]
         is_pending = any([slot.may_be_pending for i in choices.rule.linear if (slot := operands[i])])
-        labels = self._op_labels(
-            choices, trips, () if choices.rule.work is Work.VIEW else tuple(weights), is_pending
-        )
+        is_view = choices.rule.work is Work.VIEW
+        labels = self._op_labels(choices, trips, () if is_view else tuple(weights), is_pending)
         node = self._op_nodes[op] = len(self.nodes)
         self.nodes.append(labels)
         for i, value in enumerate(op.inputs):
             self._link(operands[i], Slot(node, i, False), value, trips)
         pending = _pending_slots(labels)
-        return [Slot(node, i, pending[i]) for i in range(len(op.inputs), len(pending))]
+        return [
+            Slot(node, i, pending[i], weight if pending[i] and weight > PASSING and not is_view else 0.0)
+            for i, weight in enumerate(weights, len(op.inputs))
+        ]
 
     def _structural(self, op: Op, operands: list[Slot | None], trips: float) -> list[Slot]:
         """Each operand rests in a place of its own while the operation runs."""
         entries = []
         for i, (value, operand) in enumerate(zip(op.inputs, operands)):
             entries.append(self._entry(op, i, is_pending=operand is not None and operand.may_be_pending))
-            self._link(operand, entries[-1], value, trips, 1.0 if op.regions else _PASSING)
+            self._link(operand, entries[-1], value, trips, 1.0 if op.regions else PASSING)
         exits = self._regions(op, entries, trips * op.control.trips) if op.regions else entries
         if op.name == "shard_map":
             exits = [self._given(op, i, value) for i, value in enumerate(op.outputs, len(entries))]

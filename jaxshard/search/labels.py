@@ -11,6 +11,10 @@ from jaxshard.ir.layout import PENDING, WHOLE, Grid, Layout
 from jaxshard.ir.program import Value
 from jaxshard.rules.choices import Choices, local_bytes
 
+# The weight in memory of a value that is gone before the peak or made after it. Some others like it
+# are there at the peak, so it cannot be free.
+PASSING = 1 / 32
+
 
 @dataclass(frozen=True, eq=False)
 class Labels:
@@ -35,6 +39,7 @@ class Link(NamedTuple):
     trips: float
     weight: float  # of the copy's bytes, if the layouts differ
     on_host: bool
+    sum_weight: float  # of the target's bytes, if the source is pending: a sum waits as its reader wants it
 
 
 def op_labels(choices: Choices, trips: float, weights: Sequence[float], is_pending: bool) -> Labels:
@@ -44,7 +49,8 @@ def op_labels(choices: Choices, trips: float, weights: Sequence[float], is_pendi
     states, first = choices.states[:, numbers], len(choices.op.inputs)
     held = np.zeros(len(numbers))
     for slot, weight in enumerate(weights, first):
-        held += weight * local_bytes(choices.values[slot], states[slot], choices.grid.sizes)
+        nbytes = local_bytes(choices.values[slot], states[slot], choices.grid.sizes)
+        held += np.where((states[slot] == PENDING).any(-1), min(weight, PASSING), weight) * nbytes
     seconds = (choices.compute_seconds + choices.exchange_seconds)[numbers] * trips
     return Labels(states, seconds, held, choices, numbers.tolist())
 

@@ -39,8 +39,10 @@ def fit(
     if limit is None or peak <= limit:
         return Outcome(fastest.labels, False, peak, fastest.energy, 0.0), fastest.bound
     bounds = {0.0: fastest.bound}
-    over = Outcome(fastest.labels, False, peak, *solver.totals(fastest.labels))
-    tried = [over]
+    over = Outcome(fastest.labels, True, peak_of(fastest.labels, True), *solver.totals(fastest.labels))
+    if over.peak <= limit:
+        return over, fastest.bound
+    tried = [over._replace(regathers=False, peak=peak), over]
 
     def judged(labels: np.ndarray, may_skip: bool = True) -> Outcome:
         seconds, held = solver.totals(labels)

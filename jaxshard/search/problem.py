@@ -35,4 +35,5 @@ class Decisions:
     outputs: tuple[Layout, ...]
     ops: Mapping[Op, tuple[Layout, ...]]  # the operands', then the results'
     kept: Mapping[Value, Layout]  # how a value with several readers is held between them
-    regathers: bool = False  # whether to gather a value again rather than hold the gathered copy
+    # Whether to save memory: gather a value again rather than hold the copy, and scatter sums when they are made.
+    regathers: bool = False

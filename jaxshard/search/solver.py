@@ -1,10 +1,16 @@
-"""Labels the graph at least time plus a price on memory."""
+"""Labels the graph at least time plus a price on memory.
+
+A node has about rank ** axes labels, and the work to choose among them grows with the cube of that. So all mesh
+axes are searched at once only within a budget, which grows with the graph. Past it, they are searched one at a
+time. The budget counts arithmetic and not seconds, so every process finds the same plan.
+"""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxshard.cost.prices import host_round_trip
+from jaxshard.ir.layout import PENDING
 from jaxshard.search.fold import repeated_classes
 from jaxshard.search.graph import Graph
 from jaxshard.search.labels import Link
@@ -14,6 +20,9 @@ from jaxshard.search.prices import Prices
 _MOST_AXES_AT_ONCE = 3  # tables grow about 22 times with each axis
 _FOLD_ABOVE = (5000, 5000, 2500, 600)  # nodes, by number of axes
 _POLISH_ABOVE = 0.005  # distance from the bound
+_MOST_ROUNDS = 8  # in each, every axis is searched once
+# Work is counted in the terms of min-plus products. Pricing a pair of layouts takes as long as many of those.
+_BUDGET, _BUDGET_A_NODE, _WORK_A_PRICE = 4e9, 4e6, 1000
 
 
 class Solution(NamedTuple):
@@ -37,21 +46,27 @@ class Solver:
         folded = np.ravel_multi_index((*self.classes[self.edges[:, :2]].T, self.edges[:, 2]), shape)
         numbered, counts = np.unique(folded, return_counts=True)
         self.folded_edges = np.column_stack(np.unravel_index(numbered, shape)).tolist(), counts.tolist()
+        budget = _BUDGET + _BUDGET_A_NODE * len(graph.nodes)
+        self.is_joint = len(self.sizes) <= 1 or (
+            len(self.sizes) <= _MOST_AXES_AT_ONCE and self._joint_work() <= budget
+        )
 
     def solve(self, price: float) -> Solution:
         """`price` is in seconds for each byte held."""
-        if len(self.sizes) <= _MOST_AXES_AT_ONCE:
+        if self.is_joint:
             best = self._among([np.arange(len(kind.seconds)) for kind in self.kinds], price)
         else:
-            best = Solution(np.zeros(len(self.kinds), int), np.inf, 0.0)
-        improved = len(self.sizes) > 1
-        while improved and best.energy > best.bound * (1 + _POLISH_ABOVE):
+            best = Solution(np.zeros(len(self.kinds), int), np.inf, self._without_reshards(price))
+        for _ in range(_MOST_ROUNDS if len(self.sizes) > 1 else 0):
+            if best.energy <= best.bound * (1 + _POLISH_ABOVE):
+                break
             before = best.energy
             for axis in np.argsort(-self.sizes, kind="stable"):
                 found = self._among(self._freeing(axis, best.labels), price)
                 if found.energy < best.energy:
                     best = found._replace(bound=best.bound)
-            improved = best.energy < before * (1 - _POLISH_ABOVE)
+            if best.energy >= before * (1 - _POLISH_ABOVE):
+                break
         return best._replace(labels=best.labels[self.classes])
 
     def costs(self, labels: np.ndarray) -> np.ndarray:
@@ -68,6 +83,21 @@ class Solver:
 
     def totals(self, labels: np.ndarray) -> list[float]:
         return self.costs(labels).sum(1).tolist()
+
+    def _joint_work(self) -> float:
+        """An estimate for all labels at once: one product for each edge, and the prices of distinct tables."""
+        ends = [(len(self.kinds[a].seconds), len(self.kinds[b].seconds)) for a, b, _ in self.folded_edges[0]]
+        tables = {
+            (link.source.states[link.source_slot].tobytes(), link.target.states[link.target_slot].tobytes())
+            for link in self.links
+        }
+        prices = sum(len(sources) * len(targets) for sources, targets in tables) / len(self.sizes) ** 2
+        return sum(a * b * min(a, b) for a, b in ends) + _WORK_A_PRICE * prices
+
+    def _without_reshards(self, price: float) -> float:
+        """A bound that needs no search: every node has its best label, and no edge costs anything."""
+        least = [(kind.seconds + price * kind.held).min() for kind in self.kinds]
+        return float(self.members @ least)
 
     def _freeing(self, axis: int, labels: np.ndarray) -> list[np.ndarray]:
         """For each class, the labels that differ from its present one along `axis` at most."""
@@ -101,4 +131,8 @@ class Solver:
         seconds, copied = self.prices.resharding(sources, targets, link.nbytes)
         if link.on_host:
             seconds = seconds + host_round_trip(copied)
-        return link.trips * seconds, link.weight * copied
+        held = link.weight * copied
+        if link.sum_weight:
+            shards = link.nbytes / np.where(targets >= 0, self.sizes, 1).prod(-1)
+            held = held + link.sum_weight * np.outer((sources == PENDING).any(-1), shards)
+        return link.trips * seconds, held
