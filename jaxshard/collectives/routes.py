@@ -5,12 +5,14 @@ import heapq
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxshard.cost.hardware import Machine
 from jaxshard.cost.prices import Ring, hop_price
 from jaxshard.ir.layout import Axes, Grid, Layout
 from jaxshard.ir.program import Shape
+
+_MOST_LAYOUTS = 1024  # only meshes of many axes have more; the best route found by then is taken
 
 
 class Hop(NamedTuple):
@@ -48,8 +50,11 @@ def route(shape: Shape, itemsize: int, source: Layout, target: Layout, machine: 
     limit, order = max(held(source), held(target)), itertools.count()
     frontier: list[tuple[int, float, int, Layout, tuple[Hop, ...]]] = [(0, 0.0, next(order), source, ())]
     reached = set()
+    arrivals: list[Any] = []
     while True:
         excess, seconds, _, layout, hops = heapq.heappop(frontier)
+        if len(reached) > _MOST_LAYOUTS and arrivals:
+            _, seconds, _, layout, hops = min(arrivals)
         if layout == target:
             return Route(hops, seconds)
         if layout in reached:
@@ -59,7 +64,9 @@ def route(shape: Shape, itemsize: int, source: Layout, target: Layout, machine: 
             if hop.after not in reached and _is_aligned(hop, shape, grid):
                 over = max(excess, held(hop.after) - limit)
                 cost = seconds + hop_seconds(hop, shape, itemsize, machine)
-                heapq.heappush(frontier, (over, cost, next(order), hop.after, (*hops, hop)))
+                heapq.heappush(frontier, entry := (over, cost, next(order), hop.after, (*hops, hop)))
+                if hop.after == target:
+                    arrivals.append(entry)
 
 
 def hop_seconds(hop: Hop, shape: Shape, itemsize: int, machine: Machine) -> float:

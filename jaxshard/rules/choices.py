@@ -2,7 +2,9 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -12,68 +14,125 @@ from jaxshard.cost.prices import HOST_BANDWIDTH
 from jaxshard.cost.traffic import Transfer, transfers_of
 from jaxshard.ir.layout import WHOLE, Layout
 from jaxshard.ir.program import Op, Value
-from jaxshard.rules.rule import Rule, Work
+from jaxshard.rules.rule import Rule, Way, Work
 from jaxshard.rules.site import Site
+
+type Picks = tuple[int, ...]  # for each mesh axis, the number of a way
+type Options = tuple[tuple[int, ...], ...]  # for each mesh axis, those that it may pick from
 
 # The share of its operands' and results' memory traffic that an operation really causes.
 _TRAFFIC = {Work.VIEW: 0.0, Work.FUSED: 0.25, Work.REDUCTION: 0.5, Work.UPDATE: 1.0, Work.KERNEL: 1.0}
 
 
-class Choices:
-    """A choice gives each mesh axis one of the rule's ways. Operations with one signature share these."""
+class Choice(NamedTuple):
+    site: Site
+    compute_seconds: float
+    transfers: tuple[Transfer, ...]
 
-    def __init__(self, op: Op, rule: Rule, machine: Machine) -> None:
+
+class Choices:
+    """A choice gives each mesh axis one of the rule's ways. Operations with one signature share these.
+
+    There are ways ** axes of them, so they are listed only on demand, and `among` gives a part to list.
+    """
+
+    def __init__(
+        self,
+        op: Op,
+        rule: Rule,
+        machine: Machine,
+        whole: Choices | None = None,
+        options: Options | None = None,
+    ) -> None:
         self.op, self.rule, self.machine, self.grid = op, rule, machine, machine.grid
-        self.values, self.ways = op.inputs + op.outputs, rule.ways(op)
+        self.values, self.ways = op.inputs + op.outputs, rule.ways(op) if whole is None else whole.ways
+        self.options = options or (tuple(range(len(self.ways))),) * len(self.grid.names)
         self._way_states = np.array([way.states for way in self.ways], np.int8)
-        picks = np.array(list(itertools.product(range(len(self.ways)), repeat=len(self.grid.names))), int)
-        parts = self._parts(picks)
-        legal = self._legal(parts)
-        self.picks, self.parts = picks[legal], parts[legal]
-        # [operand or result, choice, mesh axis]
-        self.states = np.ascontiguousarray(self._way_states[self.picks].transpose(2, 0, 1))
-        self._sites: dict[int, Site] = {}
-        self._found: dict[tuple[Layout, ...], int] = {}
-        self._transfers: dict[int, tuple[Transfer, ...]] = {}
+        self._rivals: np.ndarray = _rivals(self._way_states) if whole is None else whole._rivals
+        self._sites: dict[Picks, Site] = {} if whole is None else whole._sites
+        self._transfers: dict[Picks, tuple[Transfer, ...]] = {} if whole is None else whole._transfers
+        self._subsets: dict[Options, Choices] = {}
+        self._found: dict[tuple[Layout, ...], Choice] = {}
 
     def __len__(self) -> int:
         return len(self.picks)
 
-    def site(self, choice: int) -> Site:
-        if choice not in self._sites:
-            layouts = (
-                Layout.from_states(states, value.ndim, self.grid)
-                for states, value in zip(self.states[:, choice].tolist(), self.values)
-            )
-            self._sites[choice] = Site(self.op, self.rule, self.grid, tuple(layouts))
-        return self._sites[choice]
+    def among(self, options: Options) -> Choices:
+        if options not in self._subsets:
+            self._subsets[options] = Choices(self.op, self.rule, self.machine, self, options)
+        return self._subsets[options]
 
-    def find(self, layouts: tuple[Layout, ...]) -> int:
+    @functools.cached_property
+    def picks(self) -> np.ndarray:
+        """[choice, mesh axis]: the number of a way."""
+        picks = np.array(list(itertools.product(*self.options)), int).reshape(
+            math.prod(map(len, self.options)), len(self.options)
+        )
+        return picks[self._legal(self._parts(picks))]
+
+    @functools.cached_property
+    def parts(self) -> np.ndarray:
+        return self._parts(self.picks)
+
+    @functools.cached_property
+    def states(self) -> np.ndarray:
+        """[operand or result, choice, mesh axis]"""
+        return np.ascontiguousarray(self._way_states[self.picks].transpose(2, 0, 1))
+
+    def site(self, choice: int) -> Site:
+        return self.site_of(tuple(self.picks[choice].tolist()))
+
+    def site_of(self, picks: Picks) -> Site:
+        if picks not in self._sites:
+            layouts = (
+                Layout.from_states([self.ways[way].states[i] for way in picks], value.ndim, self.grid)
+                for i, value in enumerate(self.values)
+            )
+            self._sites[picks] = Site(self.op, self.rule, self.grid, tuple(layouts))
+        return self._sites[picks]
+
+    def ways_to(self, layouts: Sequence[Layout]) -> Options:
+        """For each mesh axis, the ways that use it as these layouts do."""
+        by_axis = (
+            zip(*(layout.states(self.grid) for layout in layouts), strict=True)
+            if layouts
+            else [()] * len(self.options)
+        )
+        return tuple(
+            tuple(i for i, way in enumerate(self.ways) if tuple(way.states) == states) for states in by_axis
+        )
+
+    def find(self, layouts: tuple[Layout, ...]) -> Choice:
         """The choice with these layouts. Raises KeyError if the rule offers none."""
         if layouts not in self._found:
-            wanted = np.reshape([layout.states(self.grid) for layout in layouts], self.states[:, :1].shape)
-            matches = np.flatnonzero((self.states == wanted).all((0, 2))).tolist()
-            self._found |= {self.site(choice).layouts: choice for choice in matches}
+            matches = self.among(self.ways_to(layouts))
+            for picks, seconds in zip(map(tuple, matches.picks.tolist()), matches.compute_seconds.tolist()):
+                site = self.site_of(picks)
+                self._found[site.layouts] = Choice(site, seconds, self._transfers_of(picks))
         return self._found[layouts]
 
-    def transfers(self, choice: int) -> tuple[Transfer, ...]:
+    def _transfers_of(self, picks: Picks) -> tuple[Transfer, ...]:
         """The collectives inside the rule's own algorithm."""
-        if choice not in self._transfers:
+        if picks not in self._transfers:
             found: tuple[Transfer, ...] = ()
-            exchanges = self.rule.always_exchanges or any(self.ways[i].exchanges for i in self.picks[choice])
+            exchanges = self.rule.always_exchanges or any(self.ways[i].exchanges for i in picks)
             if exchanges and self.grid.names:
-                site = self.site(choice)
+                site = self.site_of(picks)
                 shards = [
                     jax.ShapeDtypeStruct(site.local_shape(i), v.dtype) for i, v in enumerate(self.op.inputs)
                 ]
                 found = transfers_of(site, shards, self.grid)
-            self._transfers[choice] = found
-        return self._transfers[choice]
+            self._transfers[picks] = found
+        return self._transfers[picks]
+
+    @functools.cached_property
+    def _offered(self) -> list[tuple[int, Way]]:
+        return [(i, self.ways[i]) for i in sorted({*ways for ways in self.options})]
 
     @functools.cached_property
     def compute_seconds(self) -> np.ndarray:
         rule, share = self.rule, np.ones(len(self))
-        for i, way in enumerate(self.ways):
+        for i, way in self._offered:
             if (sizes := self._split_sizes(i)) and way.factor not in rule.unshared:
                 parts = self.parts[:, i]
                 share *= (
@@ -92,13 +151,12 @@ class Choices:
     def exchange_seconds(self) -> np.ndarray:
         """Each exchanging way is traced alone; the other ways of a choice only shrink its messages."""
         seconds = np.zeros(len(self))
-        alone = {tuple(picks): choice for choice, picks in enumerate(self.picks.tolist())}
         splits = (self._way_states >= 0).any(1)
-        for way in (i for i, way in enumerate(self.ways) if way.exchanges):
+        for way in (i for i, way in self._offered if way.exchanges):
             for choice in np.flatnonzero(self.parts[:, way] > 1):
                 picks = self.picks[choice]
                 shrink = self.parts[choice, splits].prod() / self.parts[choice, way]
-                for _, axes, count in self.transfers(alone[tuple(np.where(picks == way, way, 0).tolist())]):
+                for _, axes, count in self._transfers_of(tuple(np.where(picks == way, way, 0).tolist())):
                     seconds[choice] += self.machine.transfer_seconds(axes, count / shrink)
         return seconds
 
@@ -112,17 +170,21 @@ class Choices:
 
     def _legal(self, parts: np.ndarray) -> np.ndarray:
         legal = np.ones(len(parts), bool)
-        for i, way in enumerate(self.ways):
+        for i, way in self._offered:
             fits = self.rule.fits.get(way.factor, lambda _: True)
             must_divide = self._split_sizes(i) if way.factor in self.rule.even else []
             if must_divide or way.factor in self.rule.fits:
                 for count in set(parts[:, i].tolist()) - {1}:
                     if any(size % count for size in must_divide) or not fits(count):
                         legal &= parts[:, i] != count
-            for j, other in enumerate(self.ways[:i]):
-                if any(a == b > WHOLE for a, b in zip(way.states, other.states)):
-                    legal &= (parts[:, i] == 1) | (parts[:, j] == 1)
-        return legal
+        is_used = parts > 1
+        return legal & ~(is_used @ self._rivals & is_used).any(1)
+
+
+def _rivals(way_states: np.ndarray) -> np.ndarray:
+    """[way, way]: whether two different ways split the same dimension of some value."""
+    same_split = (way_states[:, None] == way_states) & (way_states > WHOLE)
+    return same_split.any(-1) & ~np.eye(len(way_states), dtype=bool)
 
 
 def local_bytes(value: Value, states: np.ndarray, sizes: Sequence[int]) -> np.ndarray:

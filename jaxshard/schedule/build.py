@@ -90,11 +90,9 @@ class _Scheduler:
         if is_structural(op):
             step = self._structural(op, inputs, outputs)
         else:
-            choices = self.catalog[op]
-            choice = choices.find(layouts)
-            site, seconds = choices.site(choice), float(choices.compute_seconds[choice])
+            site, seconds, transfers = self.catalog[op].find(layouts)
             step = Step(op.name, site, inputs, outputs, op.source, site.rule.work, seconds)
-            if transfers := choices.transfers(choice):
+            if transfers:
                 self._add_transfers(
                     step, transfers, f"{op.name} across the split of {max(inputs or outputs, key=_size)}"
                 )

@@ -119,10 +119,10 @@ class Cutter:
 
 def _site_cuts(site: Site, count: int, machine: Machine, adds: bool) -> Iterator[Cut]:
     grid, operands = Grid((*site.grid.names, BLOCKS), (*site.grid.sizes, count)), len(site.op.inputs)
-    choices = Choices(site.op, site.rule, dataclasses.replace(machine, grid=grid))
+    every = Choices(site.op, site.rule, dataclasses.replace(machine, grid=grid))
+    choices = every.among((*every.ways_to(site.layouts)[:-1], every.options[-1]))
     first = int(adds and site.rule.accumulator == 0)
-    present = np.array([layout.states(site.grid) for layout in site.layouts], np.int8)
-    for choice in np.flatnonzero((choices.states[:, :, :-1] == present[:, None]).all((0, 2))).tolist():
+    for choice in range(len(choices)):
         way, finer = choices.ways[choices.picks[choice, -1]], choices.site(choice)
         if way.exchanges or PENDING in way.states[first:operands] or WHOLE in way.states[operands:]:
             continue

@@ -1,7 +1,7 @@
 """Scatters each pending sum as soon as it is made, in a schedule that must save memory.
 
-A device's part of a pending sum is as large as the whole sum. A gradient is made in the backward pass and first
-read by the optimizer, so if it were scattered where it is read, every device would hold all gradients whole.
+A device's part of a pending sum is as large as the whole sum. A gradient is made in the backward pass and
+first read by the optimizer. If it were scattered only there, every device would hold all gradients whole.
 """
 
 from collections import Counter, defaultdict

@@ -24,5 +24,5 @@ def search(
     remembered = functools.lru_cache(maxsize=2)(graph.decisions)
     decide = lambda labels, regathers: remembered(tuple(labels.tolist()), regathers)
     outcome, bound = fit(Solver(graph), problem.memory_limit, lambda *case: peak_of(decide(*case)))
-    gap = max(outcome.seconds / bound - 1, 0.0) if bound > 0 else None
+    gap = max(float(outcome.seconds / bound) - 1, 0.0) if bound > 0 else None
     return Found(decide(outcome.labels, outcome.regathers), gap)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxshard.ir.layout import PENDING, Layout
+from jaxshard.ir.layout import Layout
 from jaxshard.ir.program import Op, Program, Value
 from jaxshard.rules.catalog import Catalog, is_structural
 from jaxshard.rules.pins import given_layout, given_shardings
@@ -70,8 +70,9 @@ class Graph:
             return from_states(self.nodes[slot.node], slot.number, labels[slot.node], value.ndim)
 
         ops = {op: tuple(map(layout, slots, op.inputs + op.outputs)) for op, slots in self._op_slots.items()}
+        picks = functools.cache(lambda kind, label: tuple(kind.picks[label].tolist()))
         for op, node in self._op_nodes.items():
-            ops[op] = self.catalog[op].site(self.nodes[node].numbers[labels[node]]).layouts
+            ops[op] = self.catalog[op].site_of(picks(self.nodes[node], labels[node])).layouts
         return Decisions(
             tuple(map(layout, self._inputs, self.program.inputs)),
             tuple(map(layout, self._outputs, self.program.outputs)),
@@ -138,7 +139,7 @@ class Graph:
         self.nodes.append(labels)
         for i, value in enumerate(op.inputs):
             self._link(operands[i], Slot(node, i, False), value, trips)
-        pending = _pending_slots(labels)
+        pending = labels.may_be_pending
         return [
             Slot(node, i, pending[i], weight if pending[i] and weight > PASSING and not is_view else 0.0)
             for i, weight in enumerate(weights, len(op.inputs))
@@ -194,11 +195,6 @@ class Graph:
             for result, slot, value in zip(results, exits, body.outputs):
                 self._link(result, inside(slot), value, trips)
         return exits
-
-
-@functools.lru_cache(maxsize=4096)
-def _pending_slots(labels: Labels) -> list[bool]:
-    return (labels.states == PENDING).any((1, 2)).tolist()
 
 
 def _held_at_peak(program: Program) -> set[Value]:

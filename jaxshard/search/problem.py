@@ -35,5 +35,5 @@ class Decisions:
     outputs: tuple[Layout, ...]
     ops: Mapping[Op, tuple[Layout, ...]]  # the operands', then the results'
     kept: Mapping[Value, Layout]  # how a value with several readers is held between them
-    # Whether to save memory: gather a value again rather than hold the copy, and scatter sums when they are made.
+    # Whether to save memory: gather a value again rather than hold it, and scatter each sum when it is made.
     regathers: bool = False

@@ -1,8 +1,8 @@
 """Labels the graph at least time plus a price on memory.
 
-A node has about rank ** axes labels, and the work to choose among them grows with the cube of that. So all mesh
-axes are searched at once only within a budget, which grows with the graph. Past it, they are searched one at a
-time. The budget counts arithmetic and not seconds, so every process finds the same plan.
+A node has about rank ** axes labels, and the work to choose among them grows with the cube of that. So all
+mesh axes are searched at once only within a budget, which grows with the graph. Past it, they are searched
+one at a time. The budget counts arithmetic and not seconds, so every process finds the same plan.
 """
 
 from typing import Any, NamedTuple
@@ -48,7 +48,9 @@ class Solver:
         self.folded_edges = np.column_stack(np.unravel_index(numbered, shape)).tolist(), counts.tolist()
         budget = _BUDGET + _BUDGET_A_NODE * len(graph.nodes)
         self.is_joint = len(self.sizes) <= 1 or (
-            len(self.sizes) <= _MOST_AXES_AT_ONCE and self._joint_work() <= budget
+            len(self.sizes) <= _MOST_AXES_AT_ONCE
+            and all(kind.is_complete for kind in self.kinds)
+            and self._joint_work() <= budget
         )
 
     def solve(self, price: float) -> Solution:
@@ -61,8 +63,9 @@ class Solver:
             if best.energy <= best.bound * (1 + _POLISH_ABOVE):
                 break
             before = best.energy
-            for axis in np.argsort(-self.sizes, kind="stable"):
-                found = self._among(self._freeing(axis, best.labels), price)
+            for axis in np.argsort(-self.sizes, kind="stable").tolist():
+                near = [kind.along(axis, label) for kind, label in zip(self.kinds, best.labels.tolist())]
+                found = self._among(near, price)
                 if found.energy < best.energy:
                     best = found._replace(bound=best.bound)
             if best.energy >= before * (1 - _POLISH_ABOVE):
@@ -85,7 +88,7 @@ class Solver:
         return self.costs(labels).sum(1).tolist()
 
     def _joint_work(self) -> float:
-        """An estimate for all labels at once: one product for each edge, and the prices of distinct tables."""
+        """For all labels at once: about one product for each edge, and the prices of distinct tables."""
         ends = [(len(self.kinds[a].seconds), len(self.kinds[b].seconds)) for a, b, _ in self.folded_edges[0]]
         tables = {
             (link.source.states[link.source_slot].tobytes(), link.target.states[link.target_slot].tobytes())
@@ -96,16 +99,13 @@ class Solver:
 
     def _without_reshards(self, price: float) -> float:
         """A bound that needs no search: every node has its best label, and no edge costs anything."""
-        least = [(kind.seconds + price * kind.held).min() for kind in self.kinds]
+        least = [
+            (kind.seconds + price * kind.held).min()
+            if kind.is_complete
+            else kind.seconds[0] / self.sizes.prod()  # no split does better than share the work evenly
+            for kind in self.kinds
+        ]
         return float(self.members @ least)
-
-    def _freeing(self, axis: int, labels: np.ndarray) -> list[np.ndarray]:
-        """For each class, the labels that differ from its present one along `axis` at most."""
-        others, known = np.arange(len(self.sizes)) != axis, {}
-        for kind, label in dict.fromkeys(zip(self.kinds, labels.tolist())):
-            states = kind.states[:, :, others]
-            known[kind, label] = np.flatnonzero((states == states[:, label, None]).all((0, 2)))
-        return [known[case] for case in zip(self.kinds, labels.tolist())]
 
     def _among(self, allowed: list[np.ndarray], price: float) -> Solution:
         unary = [
