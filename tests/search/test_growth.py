@@ -78,7 +78,7 @@ def test_a_route_on_many_axes_is_found_among_few_layouts(monkeypatch):
     monkeypatch.setattr(routes, "_MOST_LAYOUTS", 100)
     expanded = tally(monkeypatch, routes, "_hops")
     machine = Machine.of(PROFILES["tpu-v5p"], Grid(tuple("abcdefghi"), (2,) * 9))
-    source, target = (Layout(tuple(map(tuple, dims.split()))) for dims in ("abc def ghi", "ifc adg beh"))
+    source, target = Layout(tuple(map(tuple, ["ifc", "adg", "beh"]))), Layout((tuple("ihg"), (), ()))
     hops = routes.route((512,) * 3, 4, source, target, machine).hops
     assert [source, *(hop.after for hop in hops)] == [*(hop.before for hop in hops), target]
-    assert len(expanded) == 101
+    assert len(expanded) == 101  # of thousands
