@@ -49,7 +49,7 @@ def route(shape: Shape, itemsize: int, source: Layout, target: Layout, machine: 
     held = lambda layout: math.prod(layout.local_shape(shape, grid))
     limit, order = max(held(source), held(target)), itertools.count()
     frontier: list[tuple[int, float, int, Layout, tuple[Hop, ...]]] = [(0, 0.0, next(order), source, ())]
-    reached = set()
+    reached: set[Layout] = set()
     arrivals: list[Any] = []
     while True:
         excess, seconds, _, layout, hops = heapq.heappop(frontier)

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -41,16 +40,17 @@ class Choices:
         op: Op,
         rule: Rule,
         machine: Machine,
-        whole: Choices | None = None,
+        parent: Choices | None = None,
         options: Options | None = None,
     ) -> None:
         self.op, self.rule, self.machine, self.grid = op, rule, machine, machine.grid
-        self.values, self.ways = op.inputs + op.outputs, rule.ways(op) if whole is None else whole.ways
+        self.values = op.inputs + op.outputs
+        self.ways: list[Way] = rule.ways(op) if parent is None else parent.ways
         self.options = options or (tuple(range(len(self.ways))),) * len(self.grid.names)
         self._way_states = np.array([way.states for way in self.ways], np.int8)
-        self._rivals: np.ndarray = _rivals(self._way_states) if whole is None else whole._rivals
-        self._sites: dict[Picks, Site] = {} if whole is None else whole._sites
-        self._transfers: dict[Picks, tuple[Transfer, ...]] = {} if whole is None else whole._transfers
+        self._rivals: np.ndarray = _rivals(self._way_states) if parent is None else parent._rivals
+        self._sites: dict[Picks, Site] = {} if parent is None else parent._sites
+        self._transfers: dict[Picks, tuple[Transfer, ...]] = {} if parent is None else parent._transfers
         self._subsets: dict[Options, Choices] = {}
         self._found: dict[tuple[Layout, ...], Choice] = {}
 
@@ -65,9 +65,8 @@ class Choices:
     @functools.cached_property
     def picks(self) -> np.ndarray:
         """[choice, mesh axis]: the number of a way."""
-        picks = np.array(list(itertools.product(*self.options)), int).reshape(
-            math.prod(map(len, self.options)), len(self.options)
-        )
+        combinations = list(itertools.product(*self.options))
+        picks = np.array(combinations, int).reshape(len(combinations), len(self.options))
         return picks[self._legal(self._parts(picks))]
 
     @functools.cached_property
@@ -93,14 +92,10 @@ class Choices:
 
     def ways_to(self, layouts: Sequence[Layout]) -> Options:
         """For each mesh axis, the ways that use it as these layouts do."""
-        by_axis = (
-            zip(*(layout.states(self.grid) for layout in layouts), strict=True)
-            if layouts
-            else [()] * len(self.options)
-        )
-        return tuple(
-            tuple(i for i, way in enumerate(self.ways) if tuple(way.states) == states) for states in by_axis
-        )
+        states = [layout.states(self.grid) for layout in layouts]
+        by_axis = [tuple(row[axis] for row in states) for axis in range(len(self.grid.names))]
+        matching = lambda wanted: tuple(i for i, way in enumerate(self.ways) if tuple(way.states) == wanted)
+        return tuple(map(matching, by_axis))
 
     def find(self, layouts: tuple[Layout, ...]) -> Choice:
         """The choice with these layouts. Raises KeyError if the rule offers none."""
