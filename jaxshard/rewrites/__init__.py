@@ -21,6 +21,7 @@ from jaxshard.rewrites.by_cost.fourier import separate_transform
 from jaxshard.rewrites.by_cost.frames import align_stencils
 from jaxshard.rewrites.by_cost.loops import independent_trips
 from jaxshard.rewrites.by_cost.one_hot import one_hot_as_lookups
+from jaxshard.rewrites.by_cost.pools import product_at_the_rows
 from jaxshard.rewrites.by_cost.spectra import halve_spectrum
 from jaxshard.rewrites.rewriting import in_regions, rewrite, where_named
 from jaxshard.rewrites.sparse import RowUpdate, update_by_rows
@@ -43,6 +44,7 @@ ALTERNATIVES: dict[str, Callable[[Program], Program]] = {
     "independent trips": where_named(["scan"], independent_trips),
     "aligned stencils": align_stencils,
     "one-hot lookups": one_hot_as_lookups,
+    "products at the rows": where_named(["dot_general"], product_at_the_rows),
     "stacked chains": lambda program: in_regions(program, stack_chains),
     "half spectra": where_named(["real"], halve_spectrum),
     "separated transforms": where_named(["fft"], separate_transform),

@@ -12,6 +12,7 @@ from jaxshard.rules import (  # noqa: F401
     kernels,
     linalg,
     maps,
+    pools,
     random,
     reductions,
     shapes,

@@ -139,7 +139,9 @@ class Choices:
             return local_bytes(self.values[0], self.states[0], self.grid.sizes) / HOST_BANDWIDTH
         touched = range(len(self.values)) if rule.touches is None else rule.touches
         moved = sum(local_bytes(self.values[i], self.states[i], self.grid.sizes) for i in touched)
-        memory_seconds = _TRAFFIC[rule.work] * moved / self.machine.memory_bandwidth
+        memory_seconds = (
+            _TRAFFIC[rule.work] * moved + rule.scratch_bytes * share
+        ) / self.machine.memory_bandwidth
         return np.maximum(rule.flops * share / self.machine.flops, memory_seconds)
 
     @functools.cached_property

@@ -55,6 +55,7 @@ class Rule:
     accumulator: int | None = None  # the operand that a pending result includes, and so must be pending
     others: Sequence[Way] = ()  # ways that the notation cannot express
     flops: float = 0
+    scratch_bytes: float = 0  # memory traffic beyond the operands and results, shared out as the flops are
     repeats: Mapping[Hashable, float] = field(default_factory=dict)  # splitting these multiplies the work
     unshared: Collection[Hashable] = ()  # splitting these leaves every device all of the flops
     work: Work = Work.KERNEL

@@ -220,6 +220,12 @@ ARITHMETIC = {
     "window": Step(window, "float"),
     "scatter": Step(lambda x, y, k: y.at[rows(k)].add(x)),
     "known scatter": Step(lambda x, y, k: y.at[np.arange(len(x)) // 2 * 2 + 1].add(x, mode="drop")),
+    "product of pages": Step(
+        lambda x, y, k: jnp.einsum(
+            "btd,bt->bd", jnp.stack([x, y, -x], 1)[rows(k)], k[:, :1] + jnp.ones(3, x.dtype)
+        ),
+        "float",
+    ),
     "row update": Step(lambda x, y, k: x - few_rows(x, y, k)),
     "scaled row update": Step(lambda x, y, k: x - 2 * few_rows(x, y, k) * few_rows(x, y[::-1], k)),
     "reread rows": Step(reread_rows),
