@@ -20,6 +20,7 @@ from jax._src import (
     xla_bridge,
 )
 from jax._src.interpreters import mlir, partial_eval
+from jax._src.random import core as samplers
 from jax._src.state import discharge
 
 # The value of every setting that `jax.jit` has in its cache key, user contexts included.
@@ -69,6 +70,18 @@ def without_refs(jaxpr: core.Jaxpr) -> core.Jaxpr:
     """With the references that it makes and drops itself turned into plain values, as `jit` does."""
     has_refs = any(isinstance(effect, core.InternalMutableArrayEffect) for effect in jaxpr.effects)
     return discharge.discharge_state(jaxpr) if has_refs else jaxpr
+
+
+def gamma_by_keys(keys: Any, alpha: Any, log_space: bool) -> Any:
+    """`jax.random.gamma`, given the key that it would derive for each element."""
+    return samplers._gamma_from_keys(
+        keys.ravel(), alpha, impl=keys.dtype._impl, log_space=log_space, use_vmap=True
+    )
+
+
+def poisson_by_counters(key: Any, rate: Any, dtype: Any, counters: Any) -> Any:
+    """`jax.random.poisson`, given the high and low words of each element's position."""
+    return samplers._poisson_impl_local(key, rate, dtype=dtype, counts=counters)
 
 
 def lacks_mesh(error: Exception) -> bool:

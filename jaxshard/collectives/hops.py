@@ -1,4 +1,4 @@
-"""Carries out the hops of a route on one device's shard."""
+"""Runs the collectives of a reshard, its *hops*, on one device's shard."""
 
 import itertools
 import math

@@ -1,1 +1,1 @@
-"""What the devices and their links can do, and what work and transfers cost on them."""
+"""Seconds and bytes: of the hardware, of what a function sends, and of a reshard."""

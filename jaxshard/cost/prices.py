@@ -1,4 +1,4 @@
-"""The price of one step of a reshard. The search and the schedule both pay it.
+"""The price of one hop of a reshard. The search and the schedule both pay it.
 
 It is plain arithmetic, so it takes numbers or NumPy arrays of them: the search prices all pairs of layouts at
 once.

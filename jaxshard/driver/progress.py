@@ -1,4 +1,4 @@
-"""What surrounds a long planning run: word to the user of what it is doing, and a pause in collection."""
+"""Reports progress, and pauses garbage collection, during long planning."""
 
 import contextlib
 import gc

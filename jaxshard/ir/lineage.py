@@ -1,4 +1,4 @@
-"""Which argument does a result replace? The one that it follows from, entry by entry, in the fewest steps.
+"""Pairs a result with the argument that it replaces: the one it follows from most directly.
 
 New weights are one subtraction away from the old weights, and several operations away from the old momentum.
 """

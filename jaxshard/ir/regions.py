@@ -67,7 +67,9 @@ class Control:
 
     def traits(self, shared: Trait) -> Trait:
         """Given those that all operations inside share. Under `vmap`, a region may run on stale values."""
-        return shared if Trait.TOTAL in shared else shared & ~Trait.BATCHABLE
+        if Trait.TOTAL not in shared:
+            return shared & ~Trait.BATCHABLE
+        return shared & ~Trait.TOTAL if self.tests else shared
 
 
 class Call(Control):
@@ -110,9 +112,6 @@ class While(Control):
     @property
     def trips(self) -> int:
         return UNKNOWN_TRIPS
-
-    def traits(self, shared: Trait) -> Trait:
-        return super().traits(shared) & ~Trait.TOTAL
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,12 +16,13 @@ from jaxshard.rewrites.always.precision import widen_half_sums
 from jaxshard.rewrites.always.products import swap_transposed_products
 from jaxshard.rewrites.always.row_loops import loops_by_rows
 from jaxshard.rewrites.always.stencils import share_halos, slice_of_padding
+from jaxshard.rewrites.by_cost.aligned_stencils import align_stencils
 from jaxshard.rewrites.by_cost.chains import stack_chains
-from jaxshard.rewrites.by_cost.fourier import separate_transform
-from jaxshard.rewrites.by_cost.frames import align_stencils
-from jaxshard.rewrites.by_cost.loops import independent_trips
+from jaxshard.rewrites.by_cost.independent_trips import independent_trips
 from jaxshard.rewrites.by_cost.one_hot import one_hot_as_lookups
 from jaxshard.rewrites.by_cost.pools import product_at_the_rows
+from jaxshard.rewrites.by_cost.recurrences import affine_carries
+from jaxshard.rewrites.by_cost.separated_transforms import separate_transform
 from jaxshard.rewrites.by_cost.spectra import halve_spectrum
 from jaxshard.rewrites.rewriting import in_regions, rewrite, where_named
 from jaxshard.rewrites.sparse import RowUpdate, update_by_rows
@@ -42,6 +43,7 @@ PASSES = (loops_by_rows, share_halos, swap_transposed_products, add_hints)
 # These pay on some meshes only. Each is applied for as long as the search then finds a faster plan.
 ALTERNATIVES: dict[str, Callable[[Program], Program]] = {
     "independent trips": where_named(["scan"], independent_trips),
+    "affine carries": where_named(["scan"], affine_carries),
     "aligned stencils": align_stencils,
     "one-hot lookups": one_hot_as_lookups,
     "products at the rows": where_named(["dot_general"], product_at_the_rows),

@@ -1,4 +1,4 @@
-"""The driver that every rewrite shares."""
+"""Walks a program, and replaces the operations that a rewrite changes."""
 
 import dataclasses
 from collections import defaultdict

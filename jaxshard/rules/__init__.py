@@ -1,4 +1,4 @@
-"""One account of each operation: the ways in which it can be split, and its traits.
+"""For each operation, how it can be split and what rewrites may assume of it.
 
 Importing a family's module enters its operations in the table.
 """
@@ -14,7 +14,9 @@ from jaxshard.rules import (  # noqa: F401
     maps,
     pools,
     random,
+    recurrences,
     reductions,
+    reshapes,
     shapes,
     shifts,
     slicing,

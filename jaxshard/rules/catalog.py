@@ -8,7 +8,7 @@ from jaxshard.cost.hardware import Machine
 from jaxshard.ir.layout import Grid
 from jaxshard.ir.program import Op
 from jaxshard.rules.choices import Choices
-from jaxshard.rules.lookup import rule_for
+from jaxshard.rules.registry import rule_for
 
 
 def is_structural(op: Op) -> bool:

@@ -17,6 +17,7 @@ from jaxshard.rules.rule import Rule, Way, Work
 from jaxshard.rules.site import Site
 
 type Picks = tuple[int, ...]  # for each mesh axis, the number of a way
+type Follower = tuple[int, int, int]  # a way, one that must come first, and into how many parts
 type Options = tuple[tuple[int, ...], ...]  # for each mesh axis, those that it may pick from
 
 # The share of its operands' and results' memory traffic that an operation really causes.
@@ -48,7 +49,10 @@ class Choices:
         self.ways: list[Way] = rule.ways(op) if parent is None else parent.ways
         self.options = options or (tuple(range(len(self.ways))),) * len(self.grid.names)
         self._way_states = np.array([way.states for way in self.ways], np.int8)
-        self._rivals: np.ndarray = _rivals(self._way_states) if parent is None else parent._rivals
+        self._followers: list[Follower] = _followers(rule, self.ways) if parent is None else parent._followers
+        self._rivals: np.ndarray = (
+            _rivals(self._way_states, self._followers) if parent is None else parent._rivals
+        )
         self._sites: dict[Picks, Site] = {} if parent is None else parent._sites
         self._transfers: dict[Picks, tuple[Transfer, ...]] = {} if parent is None else parent._transfers
         self._subsets: dict[Options, Choices] = {}
@@ -67,7 +71,7 @@ class Choices:
         """[choice, mesh axis]: the number of a way."""
         combinations = list(itertools.product(*self.options))
         picks = np.array(combinations, int).reshape(len(combinations), len(self.options))
-        return picks[self._legal(self._parts(picks))]
+        return picks[self._legal(picks, self._parts(picks))]
 
     @functools.cached_property
     def parts(self) -> np.ndarray:
@@ -165,7 +169,7 @@ class Choices:
     def _split_sizes(self, way: int) -> list[int]:
         return [value.shape[state] for value, state in zip(self.values, self.ways[way].states) if state >= 0]
 
-    def _legal(self, parts: np.ndarray) -> np.ndarray:
+    def _legal(self, picks: np.ndarray, parts: np.ndarray) -> np.ndarray:
         legal = np.ones(len(parts), bool)
         for i, way in self._offered:
             fits = self.rule.fits.get(way.factor, lambda _: True)
@@ -174,14 +178,30 @@ class Choices:
                 for count in set(parts[:, i].tolist()) - {1}:
                     if any(size % count for size in must_divide) or not fits(count):
                         legal &= parts[:, i] != count
+        for i, j, count in self._followers:
+            comes_first = ~((picks == i).cumsum(1) * (picks == j)).any(1)
+            legal &= (parts[:, i] == 1) | (comes_first & (parts[:, j] == count))
         is_used = parts > 1
         return legal & ~(is_used @ self._rivals & is_used).any(1)
 
 
-def _rivals(way_states: np.ndarray) -> np.ndarray:
+def _followers(rule: Rule, ways: Sequence[Way]) -> list[Follower]:
+    return [
+        (i, j, rule.follows[minor.factor][major.factor])
+        for i, minor in enumerate(ways)
+        if minor.factor in rule.follows
+        for j, major in enumerate(ways)
+        if major.factor in rule.follows[minor.factor]
+    ]
+
+
+def _rivals(way_states: np.ndarray, followers: Sequence[Follower]) -> np.ndarray:
     """[way, way]: whether two different ways split the same dimension of some value."""
     same_split = (way_states[:, None] == way_states) & (way_states > WHOLE)
-    return same_split.any(-1) & ~np.eye(len(way_states), dtype=bool)
+    rivals = same_split.any(-1) & ~np.eye(len(way_states), dtype=bool)
+    for i, j, _ in followers:
+        rivals[i, j] = rivals[j, i] = False
+    return rivals
 
 
 def local_bytes(value: Value, states: np.ndarray, sizes: Sequence[int]) -> np.ndarray:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxshard.ir.program import Op, Program
 from jaxshard.ir.regions import Control, Region, Scan
 from jaxshard.ir.traits import Trait
-from jaxshard.rules.lookup import rule_for
+from jaxshard.rules.registry import rule_for
 from jaxshard.rules.rule import Rule, builtin
 from jaxshard.rules.site import Site
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxshard import jax_internals
 from jaxshard.ir.program import Op, Value
 from jaxshard.ir.tracing import Bind
 from jaxshard.ir.traits import Trait
@@ -45,12 +46,28 @@ def _fold_in(op: Op, **_: Any) -> Rule:
 
 
 @builtin("random_gamma", "random_poisson", traits=Trait.PURE)
-def _rejection_sampler(op: Op, **_: Any) -> Rule:
-    """One key's draws stay together: JAX numbers them inside the primitive, always from zero."""
-    keys, flops = op.inputs[0], 10 * _FLOPS_A_DRAW * op.outputs[0].size
+def _rejection_sampler(op: Op, **params: Any) -> Rule:
+    """Each element loops until a draw is accepted. Its draws follow from its position, as plain bits do."""
+    (keys, parameter), bind = op.inputs, cast(Bind, op.apply)
+    flops = 10 * _FLOPS_A_DRAW * parameter.size
     if not _is_threefry(keys):
         return all_whole(op, flops=flops)
-    return _by_key(op, keys, even=range(keys.ndim), flops=flops)  # the loop need not end on padding
+    if not bind.partitionable_threefry or parameter.shape != op.outputs[0].shape:
+        return _by_key(op, keys, even=range(keys.ndim), flops=flops)
+
+    def run(site: Site, key: Any, x: Any) -> Sequence[Any]:
+        x, rank = site.masked(1, x, site.split_dims(1), 1), x.ndim - keys.ndim  # on NaN the loop need not end
+        if all(dim < keys.ndim for dim in site.split_dims(1)):
+            return site.bind(key, x)
+        with bind.settings():
+            if op.name == "random_gamma":
+                return [
+                    jax_internals.gamma_by_keys(_keys(key, *_hashed(site, key, rank)), x, params["log_space"])
+                ]
+            counters = tuple(word[(0,) * keys.ndim] for word in _counters(site, rank))
+            return [jax_internals.poisson_by_counters(key, x, params["dtype"], counters)]
+
+    return Rule(([dims(keys), dims(parameter)], [dims(parameter)]), flops=flops, run=run)
 
 
 @builtin("random_bits", "raw_bits", "random_split", traits=Trait.PURE | Trait.TOTAL)
@@ -68,16 +85,27 @@ def _hash_of_position(op: Op, *, shape: Sequence[int], **params: Any) -> Rule:
     def run(site: Site, key: Any) -> Sequence[Any]:
         if all(dim < keys.ndim for dim in site.split_dims(1)):
             return site.bind(key)
-        local, words = site.local_shape(1), jax.random.key_data(key)
-        spread = lambda word: lax.broadcast_in_dim(word, local, range(keys.ndim))
-        high, low = _threefry(spread(words[..., 0]), spread(words[..., 1]), *_counters(site, len(shape)))
+        high, low = _hashed(site, key, len(shape))
         if op.name == "random_split":
-            return [jax.random.wrap_key_data(jnp.stack([high, low], -1), impl=jax.random.key_impl(key))]
+            return [_keys(key, high, low)]
         if result.dtype.itemsize == 8:
             return [high.astype(result.dtype) << 32 | low.astype(result.dtype)]
         return [word.astype(result.dtype) for word in ([high, low] if words_each == 2 else [high ^ low])]
 
     return Rule(([dims(keys)], [dims(result)] * len(op.outputs)), flops=flops, work=Work.FUSED, run=run)
+
+
+def _hashed(site: Site, key: Any, rank: int) -> tuple[Any, Any]:
+    """The two words that `key` gives for each element of the shard of value 1."""
+    words, spread = (
+        jax.random.key_data(key),
+        lambda x: lax.broadcast_in_dim(x, site.local_shape(1), range(key.ndim)),
+    )
+    return _threefry(spread(words[..., 0]), spread(words[..., 1]), *_counters(site, rank))
+
+
+def _keys(like: Any, high: Any, low: Any) -> Any:
+    return jax.random.wrap_key_data(jnp.stack([high, low], -1), impl=jax.random.key_impl(like))
 
 
 def _threefry(key0: Any, key1: Any, x0: Any, x1: Any) -> tuple[Any, Any]:

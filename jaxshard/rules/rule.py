@@ -51,6 +51,8 @@ class Rule:
     even: Collection[Hashable] = ()  # these split only where the size divides, so that there is no padding
     exchanged: Collection[Hashable] = ()  # `run` communicates when these split; its cost is traced
     fits: Mapping[Hashable, Callable[[int], bool]] = field(default_factory=dict)  # by number of parts
+    # For a minor factor of a dimension: the major ones that earlier axes must split, each in so many parts.
+    follows: Mapping[Hashable, Mapping[Hashable, int]] = field(default_factory=dict)
     linear: Collection[int] = ()  # the operands that may all be pending, and leave the results pending
     accumulator: int | None = None  # the operand that a pending result includes, and so must be pending
     others: Sequence[Way] = ()  # ways that the notation cannot express

@@ -1,4 +1,4 @@
-"""Proves from its rule that a step can run on one block of a dimension at a time.
+"""Finds, from its rule, the dimensions along which a step can run one block at a time.
 
 The blocks are treated as one more mesh axis, whose index is time. So a step can be cut exactly where its
 rule could split it with no exchange, and the same rule gives the blocks' shapes and cost.

@@ -1,4 +1,4 @@
-"""Keeps the bits of values that are only looked up.
+"""Sums looked-up values across devices as integers, so that no bit changes.
 
 A lookup in a split table is a pending sum in which one device holds each element and the others hold zeros.
 Added as floats, -0.0 would become 0.0, and subnormals may be flushed. So until arithmetic touches such a sum,

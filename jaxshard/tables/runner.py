@@ -23,8 +23,8 @@ from jaxshard.driver.options import Options
 from jaxshard.errors import ShardingError
 from jaxshard.plan import Plan
 from jaxshard.tables.compile.analysis import table_paths
+from jaxshard.tables.compile.on_device import Roles, split_step
 from jaxshard.tables.compile.rewrite import BatchIds, Shortening
-from jaxshard.tables.compile.split import Roles, split_step
 from jaxshard.tables.compile.working import Arrangement, WorkingSet
 from jaxshard.tables.index import ABSENT
 from jaxshard.tables.records import Field, contents_of, unpack

@@ -99,6 +99,12 @@ def window(x, y, k):
     return lax.conv_general_dilated(x[None, None], finite(y[None, None, :3, :2]), (1, 1), "SAME")[0, 0]
 
 
+def recurrent(x, y, k):
+    """A scan over rows whose carry is affine."""
+    turn = lambda state, row: (jnp.sign(row[0]) * state - row[1], 2 * state)
+    return lax.scan(turn, finite(y[0]), (finite(y), finite(x)), reverse=len(x) % 2 == 0)[1]
+
+
 def few_rows(x, y, k):
     """The gradient of a lookup of three rows."""
     return jnp.zeros_like(x).at[rows(k)[:3]].add(y[:3])
@@ -172,6 +178,7 @@ MOVES = {
     "roll": Step(lambda x, y, k: jnp.roll(x, (1, -3), (0, 1))),
     "reverse": Step(lambda x, y, k: x[::-1]),
     "reshape": Step(lambda x, y, k: x.reshape(x.shape[::-1]).T),
+    "factors": Step(lambda x, y, k: jnp.stack([x, y], 1).reshape(-1, 2).reshape(len(x), 2, -1)[:, 0]),
     "concatenate": Step(lambda x, y, k: jnp.concatenate([y[:1], x[2:], y[-1:]])),
     "pad": Step(lambda x, y, k: lax.pad(x, y[0, 0], ((2, -2, 0), (-1, 1, 0)))),
     "slice of padding": Step(lambda x, y, k: jnp.pad(x, 1)[2:, :-2]),
@@ -217,6 +224,7 @@ ARITHMETIC = {
     "stencil's gradient": Step(
         lambda x, y, k: transposed(lambda a: jnp.pad(a, 1)[2:, 1:-1] - jnp.pad(a, 1)[:-2, 2:], x), "float"
     ),
+    "recurrence": Step(recurrent, "float wide", growth=2),
     "window": Step(window, "float"),
     "scatter": Step(lambda x, y, k: y.at[rows(k)].add(x)),
     "known scatter": Step(lambda x, y, k: y.at[np.arange(len(x)) // 2 * 2 + 1].add(x, mode="drop")),

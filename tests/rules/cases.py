@@ -119,6 +119,22 @@ def stacking(d):
 
 
 @case
+def uneven_reshape(d):
+    rows, inner = d.int(d.devices + 1, 3 * d.devices), d.int(2, 4)
+    return (
+        lambda x, y: (x.reshape(2, rows, inner * 3), y.reshape(rows * inner, 2)),
+        d.array(2, rows * inner, 3),
+        d.array(rows, inner, 2),
+    )
+
+
+@case
+def samplers_that_loop(d):
+    fn = lambda key, a: (jax.random.gamma(key, a), jax.random.poisson(key, 6 * a))
+    return jax.vmap(fn), d.keys(2), abs(d.plain(2, *d.shape(2))) + 0.1
+
+
+@case
 def reshape(d):
     factors = [d.pick(1, 2, 3, 4, d.devices) for _ in range(3)] + [d.devices]
 

@@ -10,7 +10,7 @@ from jaxshard.ir.layout import PENDING
 from jaxshard.ir.program import Op, Program, Value
 from jaxshard.ir.traits import Trait
 from jaxshard.rewrites.rewriting import with_replaced
-from jaxshard.rules.lookup import rule_for
+from jaxshard.rules.registry import rule_for
 
 
 def add_hints(program: Program) -> Program:

@@ -1,4 +1,4 @@
-"""The transpose of a matrix product is the product the other way round, which needs no copy.
+"""Turns the transpose of a matrix product into the product the other way round, which needs no copy.
 
 JAX's gradient of every weight matrix has this form, and XLA would transpose it after the fact.
 """

@@ -1,4 +1,4 @@
-"""Reads and adds to arrays at coordinates that vary over a *space* of positions."""
+"""Builds the gathers and scatters that replace one-hot products, over a *space* of positions."""
 
 from collections.abc import Sequence
 from typing import Any

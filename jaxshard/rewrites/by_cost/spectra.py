@@ -15,8 +15,8 @@ from jaxshard.ir.program import Op, Value
 from jaxshard.ir.source import Source
 from jaxshard.ir.tracing import inline
 from jaxshard.ir.traits import Trait
-from jaxshard.rewrites.by_cost.fourier import is_one_long_signal
 from jaxshard.rewrites.by_cost.reindexing import Reindexer
+from jaxshard.rewrites.by_cost.separated_transforms import is_one_long_signal
 
 
 class _Frequencies(NamedTuple):

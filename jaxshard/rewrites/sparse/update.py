@@ -1,4 +1,4 @@
-"""The pass itself, over a program and its loops and branches."""
+"""Applies row-sparse updates to a program, inside its loops and branches too."""
 
 import dataclasses
 from collections import defaultdict

@@ -8,8 +8,8 @@ from jaxshard.api.arguments import Structure
 from jaxshard.api.tracing import Traced
 from jaxshard.errors import ShardingError
 from jaxshard.ir.tracing import to_program
+from jaxshard.tables.compile.on_device import Roles
 from jaxshard.tables.compile.rewrite import Shortening
-from jaxshard.tables.compile.split import Roles
 from jaxshard.tables.compile.uses import Uses, unwrapped
 from jaxshard.tables.runtime.handle import Handle
 from jaxshard.tables.table import handles_in

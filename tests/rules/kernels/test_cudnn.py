@@ -15,7 +15,7 @@ from support import integers, kinds, mesh_of, normal, split_like_one_device
 
 import jaxshard
 from jaxshard.ir.tracing import to_jaxpr, to_program
-from jaxshard.rules.lookup import rule_for
+from jaxshard.rules.registry import rule_for
 
 Mask, BOTH = cudnn.MaskType, P("x", None, "y")
 

@@ -14,7 +14,7 @@ from support import kinds, mesh_of, normal, split_like_one_device
 import jaxshard
 from jaxshard.ir.tracing import to_jaxpr, to_program
 from jaxshard.rules import rule
-from jaxshard.rules.lookup import rule_for
+from jaxshard.rules.registry import rule_for
 
 BY_ROWS = {"in_shardings": P("x"), "out_shardings": P("x")}
 

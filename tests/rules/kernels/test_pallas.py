@@ -23,7 +23,7 @@ from jaxshard.cost.hardware import Machine
 from jaxshard.ir.layout import Grid
 from jaxshard.ir.tracing import to_jaxpr, to_program
 from jaxshard.rules.catalog import Catalog
-from jaxshard.rules.lookup import rule_for
+from jaxshard.rules.registry import rule_for
 
 ROWS = pl.BlockSpec((8, 128), lambda i, *_: (i, 0))
 BY_ROWS = {"in_shardings": P("x"), "out_shardings": P("x")}

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import cast
 
 import jax.numpy as jnp
 from jax import lax
@@ -18,10 +17,11 @@ from jaxshard.rules.rule import can_be_pending
 
 def independent_trips(builder: Builder, op: Op) -> Sequence[Value] | None:
     """A scan whose carries are counters, or sums that the body never reads, becomes a `map`."""
-    (body,), scan = op.regions, cast(Scan, op.control)
-    first, end, length, readers = scan.consts, scan.carried.stop, scan.length, defaultdict(list)
-    if length < 2 or not op.has(Trait.PURE):
+    scan = op.apply
+    if not isinstance(scan, Scan) or scan.length < 2 or not op.has(Trait.PURE):
         return None
+    (body,) = op.regions
+    first, end, length, readers = scan.consts, scan.carried.stop, scan.length, defaultdict(list)
     for inner in body.ops:
         for position, value in enumerate(inner.inputs):
             readers[value].append((inner, position))

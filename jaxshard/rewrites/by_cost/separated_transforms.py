@@ -1,4 +1,4 @@
-"""Cuts a Fourier transform in two, so that each half leaves whole what the other transforms."""
+"""Does an FFT in two stages, so that each can be split along the dimensions that it does not transform."""
 
 import math
 from collections.abc import Sequence
