@@ -38,6 +38,7 @@ class Cache:
         self.nested: Callable[..., Any] = functools.cache(nesting.nested)
         self._traces: dict[Hashable, tuple[Traced, Task]] = {}
         self._executables: dict[Hashable, list[Executable]] = {}
+        self._going_by_types: set[Hashable] = set()
         for kind in self.kinds:
             kind.cache_clear()
 
@@ -48,7 +49,8 @@ class Cache:
         structs = pins.in_pinned_memory(structs_of(arrays, structure), self.options, structure)
         arrivals = arrivals_of(arrays)
         with jax.sharding.use_abstract_mesh(meshes.NO_MESH):  # the function sees the plan's mesh instead
-            key = trace_context(), structure, structs
+            untyped = trace_context(), structure, structs
+        key = untyped, untyped in self._going_by_types and _explicit_axes(arrays)
         known = self._executables.setdefault(key, [])
         # State stays on the mesh of the step that gave it, even if it came back whole.
         home = next((with_auto_axes(each.mesh) for each in known if each.holds_state(arrivals)), None)
@@ -59,6 +61,10 @@ class Cache:
                 traced = trace_call(self.fn, structure, structs, mesh, is_demanded, arrays)
                 if traced.outer_tracers:
                     return traced
+                if traced.goes_by_types and untyped not in self._going_by_types:
+                    self._going_by_types.add(untyped)
+                    key = untyped, _explicit_axes(arrays)
+                    known = self._executables.setdefault(key, [])
                 self._traces[key, _axes(mesh)] = traced, traced.task(self.options)
             traced, task = self._traces[key, _axes(mesh)]
             if not is_demanded:
@@ -76,6 +82,10 @@ class Cache:
         known.append(found)
         self._traces.setdefault((key, _axes(found.mesh)), (traced, task))  # results bring this mesh back
         return found
+
+
+def _explicit_axes(arrays: Sequence[Any]) -> Hashable:
+    return jax.sharding.get_abstract_mesh().explicit_axes, *(jax.typeof(x).sharding.spec for x in arrays)
 
 
 def _axes(mesh: Any) -> Hashable:

@@ -71,7 +71,7 @@ class Executable:
     def check(self, arrays: Sequence[Any], tolerance: float | None) -> None:
         copies = self.place(arrays)
         got = Tree.of(self.call_for(copies)(copies))[0]
-        with jax.set_mesh(None):
+        with jax.set_mesh(self.mesh if self.traced.goes_by_types else None):  # its devices, for a shard_map
             checking.check(got, self.traced, self.task.program, arrays, tolerance)
 
     def call_for(self, arrays: Sequence[Any]) -> Callable[[list[Any]], Any]:

@@ -32,7 +32,11 @@ _ERRORS = 4.0  # how many times its mean rounding error an entry of a product ma
 
 
 def on_one_device(closed: Any, change: Callable[[Any], Any] = lambda eqn: eqn) -> Callable[..., list[Any]]:
-    run = jax.jit(lambda consts, xs: jax.core.eval_jaxpr(_rewritten(closed, change), consts, *xs))
+    @jax.jit
+    def run(consts: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
+        typed = map(_as_traced, arrays, closed.in_avals)
+        return jax.core.eval_jaxpr(_rewritten(closed, change), consts, *typed)
+
     return lambda *arrays: run(*jax.tree.map(off_mesh, (closed.consts, arrays)))
 
 
@@ -46,6 +50,11 @@ def with_other_rounding(closed: Any, arrays: Sequence[Any]) -> Iterator[list[Any
     while True:
         count += 1
         yield jax.block_until_ready(run(*(_nudged(array, count) for array in arrays)))
+
+
+def _as_traced(array: Any, aval: Any) -> Any:
+    """With the Explicit axes of its type, on which the operations that read it rely."""
+    return jax.sharding.reshard(array, aval.sharding) if any(aval.sharding.spec) else array
 
 
 def _rewritten(jaxpr: Any, change: Callable[[Any], Any]) -> Any:

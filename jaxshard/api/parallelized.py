@@ -81,7 +81,7 @@ class Parallelized:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arrays, structure = self._bind(args, kwargs)
-        if IS_TRACING.get() and self._cache.options.plan is None:
+        if IS_TRACING.value and self._cache.options.plan is None:
             return nesting.call_inlined(self._cache.fn, self._cache.options, arrays, structure)
         context = trace_context(), (mesh := meshes.context_mesh())
         try:

@@ -1,12 +1,13 @@
 """Traces the user's function on one device's shapes, and refuses what a cached program would get wrong."""
 
-import contextvars
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+from jax.extend import core
 from jax.sharding import AbstractMesh, NamedSharding
 
 from jaxshard import jax_internals
@@ -25,7 +26,8 @@ from jaxshard.ir.source import Source
 from jaxshard.ir.tracing import to_jaxpr, to_program
 from jaxshard.rewrites import simplify
 
-IS_TRACING = contextvars.ContextVar("is_tracing", default=False)  # a function, for `parallelize`
+# Whether `parallelize` is tracing a function. It is in jit's cache key, since inner calls are then inlined.
+IS_TRACING = jax.make_user_context(default_value=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +39,7 @@ class Traced:
     closed: Any
     results: Tree
     axis: str | None = None  # the one that bare specs inside the function name, where they choose the mesh
+    goes_by_types: bool = False  # whether arguments with other Explicit axes could give another program
 
     @property
     def outer_tracers(self) -> list[Any]:
@@ -63,8 +66,42 @@ def trace_call(
     is_demanded: bool,
     arrays: Sequence[Any] = (),
 ) -> Traced:
-    """Unless `mesh` is demanded, bare specs in the function may name one axis that it lacks."""
+    """With Auto axes, unless the function needs the Explicit ones that `jax.jit` would give it."""
     _refuse_objects(structure.tree, structure.name_of, "Name it in static_argnames if it never changes")
+    context = jax.sharding.get_abstract_mesh()
+    types = [jax.typeof(array).sharding for array in arrays]
+    is_explicit = any(each.explicit_axes for each in (context, *(sharding.mesh for sharding in types)))
+
+    def as_under_jit() -> Traced:
+        typed = [struct.update(sharding=sharding) for struct, sharding in zip(structs, types)]
+        found = _trace_under(fn, structure, typed or structs, context)
+        return Traced(name_of_function(fn), structure, *found, goes_by_types=True)
+
+    try:
+        traced = _with_auto_axes(fn, structure, structs, mesh, is_demanded)
+    except ShardingError:
+        raise
+    except Exception as error:
+        if not (is_explicit or jax_internals.is_from_shard_map(error)):
+            raise
+        return as_under_jit()
+    if not _has_shard_map(traced.closed):
+        return traced
+    if is_explicit:  # its specs may come from a type, and they decide what a collective adds up
+        with contextlib.suppress(Exception):  # then jit does not take the function, and types mean nothing
+            return as_under_jit()
+    return replace(traced, goes_by_types=True)
+
+
+def _has_shard_map(jaxpr: Any) -> bool:
+    names = (eqn.primitive.name for eqn in jaxpr.eqns)
+    return "shard_map" in names or any(map(_has_shard_map, set(core.subjaxprs(jaxpr))))
+
+
+def _with_auto_axes(
+    fn: Callable[..., Any], structure: Structure, structs: Sequence[Any], mesh: Any, is_demanded: bool
+) -> Traced:
+    """Unless `mesh` is demanded, bare specs in the function may name one axis that it lacks."""
     axis = None
     while True:
         try:
@@ -72,10 +109,6 @@ def trace_call(
                 name_of_function(fn), structure, *_trace_under(fn, structure, structs, _auto(mesh)), axis
             )
         except (RuntimeError, ValueError) as error:
-            if jax_internals.is_from_shard_map(error):  # it may need Explicit axes, as jit would give it
-                typed = [x.update(sharding=jax.typeof(array).sharding) for x, array in zip(structs, arrays)]
-                found = _trace_under(fn, structure, typed or structs, jax.sharding.get_abstract_mesh())
-                return Traced(name_of_function(fn), structure, *found)
             # JAX wants a mesh for a bare spec, and names the axis that it lacks only when there is some mesh.
             if mesh is None and jax_internals.lacks_mesh(error):
                 mesh = AbstractMesh((1,), ("",))
@@ -111,7 +144,7 @@ def _trace_under(
     def flat(*arrays: Any) -> list[Any]:
         dynamic = structure.tree.fill(arrays)
         args, kwargs = structure.arguments(dynamic)
-        with IS_TRACING.set(True):
+        with IS_TRACING(True):
             returned = fn(*args, **kwargs)
         _refuse_mutation(dynamic, arrays, returned, structure)
         results, tree = Tree.of(returned)

@@ -115,3 +115,45 @@ def test_an_inner_functions_pins_or_plan_stand(given):
     outer = jaxshard.parallelize(lambda w, x: jnp.sin(inner(w, x)))
     np.testing.assert_allclose(outer(W, X), np.sin(X @ W), atol=1e-5)
     assert outer.plan(W, X).mesh == GRID and kinds(outer.plan(W, X))
+
+
+def test_specs_that_come_from_a_type_are_as_under_jit():
+    def total(x):
+        summed = lambda part: lax.psum(part.sum(), "e")
+        return jax.shard_map(summed, in_specs=jax.typeof(x).sharding.spec, out_specs=P())(x)
+
+    step = jaxshard.parallelize(total)
+    with jax.set_mesh(jax.make_mesh((8,), ("e",))):
+        assert step(jax.device_put(np.arange(16.0), P("e"))) == 120
+        assert step(jax.device_put(np.arange(16.0), P())) == 8 * 120
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: jax.sharding.reshard(x * 2, P(None, "e")),
+        lambda x: jnp.einsum("ab,ac->bc", x, x, out_sharding=P("e")),
+        lambda x: x + jnp.ones(x.shape, out_sharding=P("e")),
+        lambda x: x.at[np.arange(8) * 3 % 16].get(out_sharding=P("e")),
+        lambda x: jax.shard_map(lambda part: part - part.max(), out_specs=P("e"))(x),
+    ],
+)
+def test_code_for_explicit_axes(fn):
+    with jax.set_mesh(jax.make_mesh((8,), ("e",))):
+        x = jax.device_put(np.arange(128.0).reshape(16, 8), P("e"))
+        np.testing.assert_allclose(jaxshard.parallelize(fn)(x), jax.jit(fn)(x))
+        jaxshard.parallelize(fn).check(x)
+
+
+def test_check_gives_a_mesh_to_a_shard_map_without_one():
+    total = jax.shard_map(lambda x: lax.psum(x, "x"), in_specs=P("x"), out_specs=P())
+    step = jaxshard.parallelize(total, mesh=mesh_of(8))
+    step.check(np.arange(16.0))
+    np.testing.assert_array_equal(step(np.arange(16.0)), [56, 64])
+
+
+def test_a_jit_traced_inside_still_splits_outside():
+    inner = jaxshard.parallelize(lambda x: x * 2, out_shardings=P("x"), mesh=mesh_of(8))
+    jitted, x = jax.jit(lambda x: inner(x) + 1), np.arange(16.0)
+    jaxshard.parallelize(lambda x: jitted(x) + 1, mesh=mesh_of(8))(x)
+    assert "shard_map" in str(jitted.trace(x).jaxpr)

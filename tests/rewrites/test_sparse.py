@@ -175,6 +175,8 @@ MEANS = {
     "returned": lambda t, sums, n: t + sums / n,
     "by a reciprocal": lambda t, sums, n: t + jnp.nan_to_num(sums * (1 / n), nan=7.0),
     "compared": lambda t, sums, n: jnp.where(sums * (1 / n) == 0, t, 2 * t),
+    "returned, by a reciprocal": lambda t, sums, n: t + sums * (1 / n),
+    "with a negative guard": lambda t, sums, n: t + sums / jnp.maximum(n, -1),
     "guarded": lambda t, sums, n: t + sums / jnp.maximum(n, 1),
 }
 

@@ -14,6 +14,7 @@ import numpy as np
 from jaxshard.ir.constants import fill_of, is_zero, result_fill
 from jaxshard.ir.program import Op, Value
 from jaxshard.ir.traits import Trait
+from jaxshard.rewrites.sparse.rowwise import is_rowwise
 
 _GUARD_DEPTH = 6  # operations between a guard and the division
 
@@ -59,8 +60,18 @@ def is_safe_divisor(value: Value, producers: Mapping[Value, Op], depth: int = _G
         return True
     if op.name in ("add", "max"):
         fills = [fill_of(operand, producers) for operand in op.inputs]
-        return any(fill is not None and fill != 0 for fill in fills)
+        return any(fill is not None and fill.real > 0 for fill in fills)
     return op.has(Trait.KEEPS_ZEROS) and all(is_safe_divisor(x, producers, depth - 1) for x in op.inputs)
+
+
+def is_safe_factor(value: Value, producers: Mapping[Value, Op], depth: int = _GUARD_DEPTH) -> bool:
+    """Whether it is no reciprocal of an unsafe divisor, by which a product would be a division."""
+    op = producers.get(value)
+    if op is None or not depth or op.name == "select_n" or not is_rowwise(op):
+        return True
+    if op.name == "div" or (op.name == "integer_pow" and op.params["y"] < 0):
+        return is_safe_divisor(op.inputs[op.name == "div"], producers)
+    return all(is_safe_factor(operand, producers, depth - 1) for operand in op.inputs)
 
 
 def operand_given_back(op: Op, fills: Sequence[Fill]) -> Value | None:

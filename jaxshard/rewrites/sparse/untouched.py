@@ -9,7 +9,13 @@ import numpy as np
 from jaxshard.ir.constants import fill_of, is_zero
 from jaxshard.ir.program import Op, Value
 from jaxshard.ir.traits import Trait
-from jaxshard.rewrites.sparse.fills import Fill, fill_given, is_safe_divisor, operand_given_back
+from jaxshard.rewrites.sparse.fills import (
+    Fill,
+    fill_given,
+    is_safe_divisor,
+    is_safe_factor,
+    operand_given_back,
+)
 from jaxshard.rewrites.sparse.lookups import Lookup, as_lookup
 from jaxshard.rewrites.sparse.rowwise import is_rowwise
 
@@ -127,6 +133,9 @@ class Analysis:
     def _fill(self, op: Op, fills: list[Fill]) -> Fill:
         if op.outputs[0].shape[0] in self.forced_heights:  # its other rows are not there to turn into NaN
             return Fill(fill_given(op, fills, may_divide=True).number)
+        unknown = [value for value, fill in zip(op.inputs, fills) if fill.number is None]
+        if op.name == "mul" and not all(is_safe_factor(value, self.producers) for value in unknown):
+            return Fill()
         return fill_given(op, fills, op.name == "div" and is_safe_divisor(op.inputs[1], self.producers))
 
     def _common_base(self, op: Op) -> Value | None:
