@@ -11,14 +11,13 @@ from typing import Any
 
 import jax
 from jax.extend.backend import register_backend_cache
-from jax.sharding import Mesh
 
 from jaxshard.api import meshes, nesting, pins
 from jaxshard.api.arguments import Structure, arrivals_of, structs_of
 from jaxshard.api.executable import Executable
 from jaxshard.api.kinds import ArgumentKind, Runner
 from jaxshard.api.tracing import Traced, name_of_function, trace_call
-from jaxshard.driver.meshes import over_all_devices, same_places, with_auto_axes
+from jaxshard.driver.meshes import same_places, with_auto_axes
 from jaxshard.driver.options import Options
 from jaxshard.driver.progress import progress
 from jaxshard.driver.searching import compile_task
@@ -68,7 +67,7 @@ class Cache:
                 self._traces[key, _axes(mesh)] = traced, traced.task(self.options)
             traced, task = self._traces[key, _axes(mesh)]
             if not is_demanded:
-                mesh = _mesh_of_inner_pins(traced, task, mesh) or (mesh and with_auto_axes(mesh))
+                mesh = meshes.of_inner_pins(task.program, traced.axis, mesh)
             is_on_mesh = lambda each: same_places(each.mesh, mesh) if mesh else each.task is task
             suited = [each for each in known if is_on_mesh(each) and each.suits(arrivals)]
             if exact := [each for each in suited if mesh in (None, each.mesh)]:
@@ -90,12 +89,3 @@ def _explicit_axes(arrays: Sequence[Any]) -> Hashable:
 
 def _axes(mesh: Any) -> Hashable:
     return mesh and tuple(mesh.shape.items())
-
-
-def _mesh_of_inner_pins(traced: Traced, task: Task, of_arguments: Any) -> Any:
-    for pin in task.inner_pins:
-        if isinstance(getattr(pin, "mesh", None), Mesh):
-            return with_auto_axes(pin.mesh)
-    if traced.axis is None or (of_arguments and of_arguments.axis_names == (traced.axis,)):
-        return None
-    return over_all_devices((jax.device_count(),), [traced.axis])

@@ -18,6 +18,7 @@ from jaxshard.api.tracing import Traced
 from jaxshard.errors import ShardingError
 from jaxshard.ir.program import Program, Value
 from jaxshard.ir.traits import Trait
+from jaxshard.rules.effects import only_raises
 
 _EPSILON_POWER = 0.45  # the default tolerance is a little under half of a float's digits
 _NOISES, _RERUNS = 4, 128  # a float may differ by a few times the most that it moves in so many runs
@@ -32,7 +33,7 @@ def check(
     noise: dict[int, Any] = dict.fromkeys(range(len(want)), 0.0)  # of the results that still differ
     # What a callback gives may differ from run to run for other reasons than rounding.
     calls_back = lambda op: op.outputs and not op.regions and (op.has_effects or op.name == "pure_callback")
-    is_repeatable = not any(map(calls_back, program.walk()))
+    is_repeatable = not any(calls_back(op) and not only_raises(op) for op in program.walk())
     reruns = with_other_rounding(traced.closed, arrays)
     for count in itertools.count():
         errors = {i: mismatch(got[i], want[i], paths[i], shares[i], moved) for i, moved in noise.items()}

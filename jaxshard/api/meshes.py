@@ -11,6 +11,8 @@ from jaxshard.driver.meshes import over_all_devices, same_places, with_auto_axes
 from jaxshard.driver.options import Options
 from jaxshard.errors import ShardingError
 from jaxshard.ir.layout import spec_axes
+from jaxshard.ir.program import Program
+from jaxshard.rules.pins import given_shardings
 
 NO_MESH = AbstractMesh((), ())
 
@@ -60,6 +62,16 @@ def _demanded_mesh(options: Options, arrivals: Sequence[Any], held: Any) -> Any:
     if len(axes) > 1:
         raise ShardingError(f"The pins name the axes {axes}. More than one needs a `mesh` with their sizes.")
     return over_all_devices((jax.device_count(),), axes) if axes else None
+
+
+def of_inner_pins(program: Program, axis: str | None, of_arguments: Any) -> Any:
+    """The mesh that the function itself names, or whose one `axis` it names; else that of the arguments."""
+    for pin in (pin for op in program.walk() for pin in given_shardings(op)):
+        if isinstance(getattr(pin, "mesh", None), Mesh):
+            return with_auto_axes(pin.mesh)
+    if axis is None or (of_arguments and of_arguments.axis_names == (axis,)):
+        return of_arguments and with_auto_axes(of_arguments)
+    return over_all_devices((jax.device_count(),), [axis])
 
 
 def _mesh_of_arguments(arrivals: Sequence[Any]) -> Any:

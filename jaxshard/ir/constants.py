@@ -73,7 +73,8 @@ def evaluate(op: Op, operands: Sequence[Any]) -> Sequence[Any]:
     if needs_no_xla(op):
         with np.errstate(all="ignore"):
             return [np.asarray(ON_INTEGERS[op.name](*map(np.asarray, operands), **op.params))]
-    with jax.ensure_compile_time_eval(), jax.set_mesh(None):
+    # `ensure_compile_time_eval` would also run parts of a region as it is traced, in an untaken branch too.
+    with jax.core.eval_context(), jax.set_mesh(None):
         return op.apply(*op.regions, *operands, **op.params)
 
 

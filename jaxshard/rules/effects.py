@@ -61,7 +61,7 @@ def _on_one_device(op: Op, **_: Any) -> Rule:
 @builtin("pure_callback", "io_callback", "debug_callback", "debug_print")
 def _callback(op: Op, **params: Any) -> Rule:
     """If the callback raises, all devices must: the others would wait for the first one for ever."""
-    if getattr(getattr(params.get("callback"), "callback_func", None), "__module__", "") == "equinox._errors":
+    if only_raises(op):
         return _raising(op)
     host_call = jax.pure_callback if op.name == "pure_callback" else io_callback
     callback = params.get("callback") or functools.partial(cast(Bind, op.apply).primitive.impl, **params)
@@ -92,8 +92,14 @@ def _callback(op: Op, **params: Any) -> Rule:
     return all_whole(op, run=run, always_exchanges=True)
 
 
+def only_raises(op: Op) -> bool:
+    """Whether it is the callback of one of Equinox's run-time errors."""
+    function = getattr(op.params.get("callback"), "callback_func", None)
+    return getattr(function, "__module__", "") == "equinox._errors"
+
+
 def _raising(op: Op) -> Rule:
-    """Equinox's run-time errors. Their results are never seen, so each device can fail on its own shard."""
+    """Its results are never seen, so each device can fail on its own shard."""
 
     def run(site: Site, *shards: Any) -> Sequence[Any]:
         shapes = map(site.local_shape, range(len(shards), len(site.layouts)))

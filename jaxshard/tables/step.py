@@ -9,9 +9,10 @@ import numpy as np
 from jaxshard.api import meshes
 from jaxshard.api.arguments import Structure, arrivals_of, structs_of
 from jaxshard.api.tracing import name_of_function, trace_call
-from jaxshard.driver.meshes import over_all_devices, with_auto_axes
+from jaxshard.driver.meshes import with_auto_axes
 from jaxshard.driver.options import Options
 from jaxshard.errors import ShardingError
+from jaxshard.ir.tracing import to_program
 from jaxshard.jax_internals import trace_context
 from jaxshard.tables.compile.analysis import analyse, table_paths
 from jaxshard.tables.runner import Runner
@@ -63,10 +64,12 @@ class Tables:
         arrivals = arrivals_of([x for i, x in enumerate(arrays) if i not in handles])
         mesh, is_demanded = meshes.asked_for(options, arrivals)
         traced = trace_call(self._fn, structure, structs, mesh, is_demanded)
-        if traced.axis is not None:
-            mesh = over_all_devices((jax.device_count(),), [traced.axis])
+        program = to_program(traced.closed)
+        if not is_demanded:
+            mesh = meshes.of_inner_pins(program, traced.axis, mesh)
         mesh = mesh or with_auto_axes(handles[min(handles)].cache.sharding.mesh)
-        return Runner(self._name, *analyse(traced, structure, handles, wide), options, mesh, self._lookaheads)
+        roles, shortening = analyse(traced, program, handles, wide)
+        return Runner(self._name, roles, shortening, options, mesh, self._lookaheads)
 
 
 def _is_wide(array: Any, struct: jax.ShapeDtypeStruct) -> bool:

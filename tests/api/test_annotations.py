@@ -18,6 +18,8 @@ from jax.sharding import PartitionSpec as P
 from support import FREE_LINKS, assert_same, mesh_of, normal, split_like_one_device
 
 import jaxshard
+from jaxshard.ir.tracing import to_jaxpr, to_program
+from jaxshard.rewrites.by_cost.chains import stack_chains
 
 MESH, X = mesh_of(8), normal(0, 64, 16)
 HOST, DEVICE = jax.memory.Space.Host, jax.memory.Space.Device
@@ -148,3 +150,23 @@ def test_the_persistent_cache_hits_in_another_process(tmp_path):
 
     assert run("1")[1] == "True"
     assert run("2") == ["True", "False"]
+
+
+@pytest.mark.parametrize(
+    ("around", "is_stacked"),
+    [
+        (lambda i: jax.named_scope(f"layer{i}"), True),
+        (lambda i: set_xla_metadata(tag="same"), True),
+        (lambda i: set_xla_metadata(tag=f"layer{i}"), False),
+    ],
+)
+def test_chains_are_stacked_only_with_the_same_metadata(around, is_stacked):
+    def chains(*matrices):
+        results = []
+        for i, matrix in enumerate(matrices):
+            with around(i):
+                results.append(matrix @ matrix @ matrix @ matrix)
+        return results
+
+    program = to_program(to_jaxpr(chains, *[X[:16]] * 4))
+    assert (stack_chains(program) is not program) == is_stacked

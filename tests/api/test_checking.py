@@ -188,3 +188,12 @@ def test_other_rounding_differs_by_run_and_by_trip_but_not_by_call():
     )
     np.testing.assert_array_equal(first, second)
     assert set(np.sign(first[:, 0] - first[:, 1])) >= {-1, 1}
+
+
+def test_a_run_time_assertion_does_not_keep_rounding_from_passing():
+    eqx = pytest.importorskip("equinox")
+    zero = lambda x: eqx.error_if(x - x.mean(0), x > 99, "too large").sum(0)
+    step, x = parallelize(zero, in_shardings=P("x")), normal(0, 16, 8)
+    step.check(x)
+    with pytest.raises(ShardingError, match="differs"):
+        step.check(x, tolerance=1e-3)

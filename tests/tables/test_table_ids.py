@@ -114,3 +114,20 @@ def test_frequent_rows_stay_in_the_cache():
         table = step(table, first + np.arange(4))
     loaded = table.statistics.rows_loaded
     assert step(table, np.arange(4)).statistics.rows_loaded == loaded == 20
+
+
+def test_a_branch_that_ids_do_not_take_is_not_run():
+    eqx = pytest.importorskip("equinox")
+    look_up = jaxshard.parallelize(lambda table, ids: table[eqx.error_if(ids, ids < 0, "negative id")])
+    table, ids = Table.from_array(ARRAY, 24), np.arange(16)
+    np.testing.assert_array_equal(look_up(table, ids), ARRAY[ids])
+    with pytest.raises(Exception, match="negative id"):
+        look_up(table, ids - 1)
+
+
+def test_ids_and_rows_pass_through_shard_maps_on_a_mesh_of_their_own():
+    mesh, spec = jax.sharding.Mesh(jax.devices(), "d"), jax.P("d")
+    shifted = jax.shard_map(lambda x: x + jax.lax.axis_index("d"), mesh=mesh, in_specs=spec, out_specs=spec)
+    model, ids = lambda table, ids: shifted(table[shifted(ids)]), np.arange(16)
+    got = jaxshard.parallelize(model)(Table.from_array(ARRAY, 24), ids)
+    np.testing.assert_allclose(got, jax.jit(model)(ARRAY, ids), atol=1e-6)

@@ -15,6 +15,7 @@ import numpy as np
 
 from jaxshard.ir.builder import Builder
 from jaxshard.ir.program import Op, Program, Value
+from jaxshard.ir.source import Annotations
 from jaxshard.ir.tracing import inline
 from jaxshard.ir.traits import Trait
 
@@ -97,6 +98,8 @@ class _Finder:
                 lanes: Any = tuple(map(self.producers.get, operands))
                 if None in lanes or lanes[0] in members or not self.claimed.isdisjoint(lanes):
                     continue
+                if lanes[0].source.annotations != ends[0].source.annotations:  # a stack has only one set
+                    continue
                 first = uses(0, lanes[0]), _form(lanes[0])
                 if all(first) and all((uses(lane, op), _form(op)) == first for lane, op in enumerate(lanes)):
                     members.update({op: (lane, lanes) for lane, op in enumerate(lanes)})
@@ -147,12 +150,16 @@ def _form(op: Op) -> Hashable:
     has_keys = not all(isinstance(value.dtype, np.dtype) for value in op.inputs)
     if has_keys or not op.has(Trait.BATCHABLE):
         return None
-    regions = [_region_form(region) for region in op.regions]
+    annotations = op.source.annotations
+    regions = [_region_form(region, annotations) for region in op.regions]
     operands = [(value.shape, value.dtype) for value in op.inputs]
-    return None if None in regions else (op.name, op.apply, *op.params.items(), *operands, *regions)
+    form = (op.name, op.apply, annotations, *op.params.items(), *operands, *regions)
+    return None if None in regions else form
 
 
-def _region_form(region: Program) -> Hashable:
+def _region_form(region: Program, annotations: Annotations) -> Hashable:
+    if any(op.source.annotations != annotations for op in region.ops):
+        return None
     values = (*region.inputs, *(value for op in region.ops for value in op.outputs))
     numbers = {value: i for i, value in enumerate(values)}
     names = lambda read: tuple(numbers[v] if v.constant is None else v.constant.tobytes() for v in read)

@@ -7,7 +7,7 @@ from jaxshard.api import state
 from jaxshard.api.arguments import Structure
 from jaxshard.api.tracing import Traced
 from jaxshard.errors import ShardingError
-from jaxshard.ir.tracing import to_program
+from jaxshard.ir.program import Program
 from jaxshard.tables.compile.on_device import Roles
 from jaxshard.tables.compile.rewrite import Shortening
 from jaxshard.tables.compile.uses import Uses, unwrapped
@@ -16,10 +16,11 @@ from jaxshard.tables.table import handles_in
 
 
 def analyse(
-    traced: Traced, structure: Structure, handles: Mapping[int, Handle], wide: Collection[int]
+    traced: Traced, whole: Program, handles: Mapping[int, Handle], wide: Collection[int]
 ) -> tuple[Roles, Shortening]:
-    """`traced` saw every table at its full height."""
-    whole, paths, donated = to_program(traced.closed), table_paths(structure), structure.donated_arrays()
+    """`whole` is the program of `traced`, which saw every table at its full height."""
+    structure = traced.structure
+    paths, donated = table_paths(structure), structure.donated_arrays()
     inputs = whole.inputs
     tables = {inputs[i]: handle for i, handle in handles.items()}
     program = unwrapped(whole, tables)
