@@ -20,6 +20,7 @@ from jax._src import (
     xla_bridge,
 )
 from jax._src.interpreters import mlir, partial_eval
+from jax._src.lax import parallel
 from jax._src.random import core as samplers
 from jax._src.state import discharge
 
@@ -32,6 +33,14 @@ ffi_attributes = ffi._unwrap_kwargs_hashable
 parse_sharding_rule = custom_partitioning_sharding_rule.str_to_sdy_sharding_rule
 # What a kernel does to a reference, which is the effect's `input`.
 RefEffect, ReadEffect = state.RefEffect, state.ReadEffect
+# Collectives that take an `unreduced` array or give a `reduced` one, and those that do the same on any array.
+PLAIN_COLLECTIVES = {
+    parallel.unreduced_psum_p: parallel.psum_p,
+    parallel.unreduced_pmax_p: parallel.pmax_p,
+    parallel.unreduced_pmin_p: parallel.pmin_p,
+    parallel.unreduced_reduce_scatter_p: parallel.reduce_scatter_p,
+    parallel.all_gather_reduced_p: parallel.all_gather_p,
+}
 
 
 def trace_with_avals(fn: Callable[..., Any], avals: Sequence[Any], debug_info: Any) -> Any:

@@ -16,7 +16,9 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from jaxshard import jax_internals
 from jaxshard.errors import ShardingError
+from jaxshard.ir.offloading import is_on_host
 
 type Flat = Callable[..., Sequence[Any]]
 
@@ -30,7 +32,7 @@ class _Linear:
 
     def __init__(self, push: Flat, pull: Flat, count: int, results: Sequence[Any], parallelize: Any) -> None:
         self.push, self.pull, self.count, self.parallelize = push, pull, count, parallelize
-        self.results = [jax.core.ShapedArray(result.shape, result.dtype) for result in results]
+        self.results = [jax.core.ShapedArray(r.shape, r.dtype, memory_space=r.memory_space) for r in results]
         self.split_push, self.split_pull = parallelize(push), parallelize(pull)
         self.batched = functools.cache(self._batched)
 
@@ -46,7 +48,7 @@ class _Linear:
 
         def pull(residuals: Sequence[Any], cotangents: Sequence[Any]) -> Any:
             reached = [cotangent is not None for cotangent in cotangents]
-            structs = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in jaxpr.invars]
+            structs = [_struct(var.aval) for var in jaxpr.invars]
             linear = lambda *xs: _chosen(jax.core.eval_jaxpr(jaxpr, residuals, *xs), reached)
             return jax.linear_transpose(linear, *structs)(_chosen(cotangents, reached))
 
@@ -62,7 +64,7 @@ class _Linear:
                 x.sum(0) if d is None else jnp.moveaxis(x, 0, d) for x, d in zip(found, dims[self.count :])
             ]
 
-        results = [jax.ShapeDtypeStruct((size, *result.shape), result.dtype) for result in self.results]
+        results = [core.unmapped_aval(size, 0, result) for result in self.results]
         return _Linear(jax.vmap(self.push, dims), pull, self.count, results, self.parallelize)
 
 
@@ -134,6 +136,10 @@ mlir.register_lowering(_linear_p, mlir.lower_fun(_run))
 batching.primitive_batchers[_linear_p] = _batch
 ad.primitive_jvps[_linear_p] = _differentiate
 ad.primitive_transposes[_linear_p] = _transpose
+
+
+def _struct(aval: Any) -> jax.ShapeDtypeStruct:
+    return jax_internals.struct(aval.shape, aval.dtype, is_on_host(aval))
 
 
 def _has_custom_vjp(jaxpr: Any) -> bool:

@@ -34,7 +34,8 @@ _CALLEE_PARAMETERS = ("jaxpr", "call_jaxpr", "call", "callee", "fwd_jaxpr")
 # The plan decides where values lie, so an operation that only places or marks one is its operand.
 _IDENTITIES = {
     *("copy", "device_put", "reshard", "layout_constraint", "relayout", "with_memory_space_constraint"),
-    *("name", "stage", "stop_gradient", "random_clone", "pvary"),
+    *("name", "stage", "stop_gradient", "random_clone"),
+    *("pvary", "preduced", "reduced_vary_cast", "vary_unreduced_cast"),
 }
 # No operation of a program has one of these names.
 ABSORBED = {*_CALLS, *_IDENTITIES, "custom_linear_solve", "call_hi_primitive", "shard_map"}
@@ -81,6 +82,11 @@ def _value(aval: Any, source: Source) -> Value:
         raise ShardingError(
             f"{source}: {aval} is not an array, and jaxshard cannot keep its effects. "
             "Pass arrays in and return the new ones; donate them to update in place."
+        )
+    if isinstance(aval.dtype, np.dtype) and aval.dtype != jax.dtypes.canonicalize_dtype(aval.dtype):
+        raise ShardingError(
+            f"{source}: a value is {aval.dtype}, but 64-bit types are off where the function is called. "
+            "Put `with jax.enable_x64():` around the call, not only inside the function."
         )
     return Value(aval.shape, aval.dtype, on_host=is_on_host(aval))
 
@@ -140,7 +146,11 @@ class _Importer:
         return inline(self.builder, self.caller, wrap, bits)[0]
 
     def equation(self, eqn: Any, operands: tuple[Value, ...]) -> Sequence[Value]:
+        if plain := jax_internals.PLAIN_COLLECTIVES.get(eqn.primitive):
+            eqn = eqn.replace(primitive=plain, params={**eqn.params, "axis_index_groups": None})
         name, params, source = name_of(eqn.primitive), eqn.params, self.source_of(eqn)
+        if name == "check" and params["debug"]:  # a `debug_check` does nothing until it is checkified
+            return []
         if name in _IDENTITIES or (
             name == "convert_element_type" and params["new_dtype"] == operands[0].dtype
         ):

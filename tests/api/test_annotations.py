@@ -170,3 +170,11 @@ def test_chains_are_stacked_only_with_the_same_metadata(around, is_stacked):
 
     program = to_program(to_jaxpr(chains, *[X[:16]] * 4))
     assert (stack_chains(program) is not program) == is_stacked
+
+
+def test_derivatives_from_outside_keep_the_memory_of_arguments_and_results():
+    x, sine = jax.device_put(X, on_host("x")), lambda x: jnp.sin(jax.device_put(x, DEVICE))
+    gradient = jax.grad(jaxshard.parallelize(lambda x: sine(x).sum()))(x)
+    _, tangent = jax.jvp(jaxshard.parallelize(lambda x: jax.device_put(sine(x), HOST)), (x,), (x,))
+    assert gradient.sharding.memory_kind == tangent.sharding.memory_kind == "pinned_host"
+    assert_same((gradient, tangent), (np.cos(X), X * np.cos(X)))

@@ -157,3 +157,14 @@ def test_a_jit_traced_inside_still_splits_outside():
     jitted, x = jax.jit(lambda x: inner(x) + 1), np.arange(16.0)
     jaxshard.parallelize(lambda x: jitted(x) + 1, mesh=mesh_of(8))(x)
     assert "shard_map" in str(jitted.trace(x).jaxpr)
+
+
+def test_reduced_and_unreduced_values_inside_a_shard_map():
+    summed = manual(lambda x: lax.psum(lax.pcast(x, "x", to="unreduced"), "x"), ROWS, P())
+    gather = lambda x: lax.all_gather(x, "x", tiled=True, to="reduced")
+    gathered = manual(lambda x: lax.pcast(gather(x), "x", to="varying") ** 2)
+    fn = jax.value_and_grad(lambda x: jnp.sin(summed(x)).sum() + gathered(x).sum())
+    plain = jax.value_and_grad(lambda x: jnp.sin(x.reshape(4, 4, 8).sum(0)).sum() + 4 * (x**2).sum())
+    step = jaxshard.parallelize(fn, GRID, in_shardings=ROWS)
+    assert_same(step(X), plain(X))
+    assert {"psum", "all_gather", "psum_scatter"} <= set(kinds(step.plan(X)))

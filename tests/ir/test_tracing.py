@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.experimental import checkify
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from rules.shards import assert_rows_stay_apart
@@ -152,3 +153,24 @@ def test_remat_saves_as_much_memory_as_on_one_device():
     held = lambda lowered: lowered.compile().memory_analysis().temp_size_in_bytes
     assert held(split) <= 1.1 * held(alone)
     assert split.as_text().count("optimization_barrier") >= 8
+
+
+def test_a_debug_check_acts_only_when_checkified():
+    def fn(x):
+        checkify.debug_check((x > 0).all(), "not positive")
+        return jnp.sin(x)
+
+    by_rows(fn, X)
+    assert "not positive" in jaxshard.parallelize(checkify.checkify(fn))(X)[0].get()
+
+
+def test_64_bit_types_must_be_on_around_the_call():
+    def fn(x):
+        with jax.enable_x64():
+            return ((x.astype(np.float64) + 1e8).sum(0) - 8e8).astype(np.float32)
+
+    step = jaxshard.parallelize(fn, mesh_of(4), in_shardings=P("x"))
+    with pytest.raises(jaxshard.ShardingError, match=r"float64.*around the call"):
+        step(X)
+    with jax.enable_x64():
+        assert_same(step(X), X.sum(0))

@@ -31,10 +31,10 @@ NEVER_IN_A_PLAN = {
         all_gather all_gather_done all_gather_invariant all_gather_reduced all_gather_reduced_start
         all_gather_start all_to_all all_to_all_done all_to_all_start axis_index pbroadcast pbroadcast_done
         pbroadcast_dynamic pbroadcast_start pmax pmax_scatter pmin pmin_scatter ppermute ppermute_done
-        ppermute_start precv preduced psend psum psum_done psum_invariant psum_invariant_start psum_start
+        ppermute_start precv psend psum psum_done psum_invariant psum_invariant_start psum_start
         pxor ragged_all_to_all reduce_scatter reduce_scatter_done reduce_scatter_start
-        reduced_vary_cast reduced_vary_cast_p unreduced_pmax unreduced_pmin unreduced_psum
-        unreduced_psum_start unreduced_reduce_scatter unreduced_reduce_scatter_start vary_unreduced_cast
+        reduced_vary_cast_p unreduced_pmax unreduced_pmin unreduced_psum
+        unreduced_psum_start unreduced_reduce_scatter unreduced_reduce_scatter_start
         vary_unreduced_cast_p core_map global_array_to_host_local_array host_local_array_to_global_array
     """,
     "it works on a reference or a token, which tracing refuses": """
