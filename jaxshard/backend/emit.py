@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxshard import jax_internals
 from jaxshard.collectives.blocks import added, block_of, run_in_blocks, with_block
@@ -96,12 +95,11 @@ class Emitter:
 
 def _annotated(step: Step) -> contextlib.AbstractContextManager[Any]:
     """Annotations go on the user's own operations. The collectives that we add are not theirs to place."""
-    annotations, stack = step.source.annotations, contextlib.ExitStack()
-    if annotations and not isinstance(step.action, Reshard | Blockwise):
-        stack.enter_context(set_xla_metadata(**annotations.metadata))
-        if step.site and not step.transfers:
-            stack.enter_context(jax_internals.computing_on(annotations.compute_type))
-    return stack
+    annotations = step.source.annotations
+    if not annotations or isinstance(step.action, Reshard | Blockwise):
+        return contextlib.nullcontext()
+    is_local = step.site and not step.transfers
+    return (annotations if is_local else annotations._replace(compute_type=None)).applied()
 
 
 def _literal(constant: Any) -> Any:

@@ -4,10 +4,14 @@ import contextlib
 import functools
 import os
 import sysconfig
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import source_info_util
+
+from jaxshard import jax_internals
 
 _NO_SCOPES = source_info_util.new_name_stack()
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
@@ -30,6 +34,16 @@ class Annotations(NamedTuple):
 
     def __or__(self, inner: Annotations) -> Annotations:
         return Annotations(self.metadata | inner.metadata, inner.compute_type or self.compute_type)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """What is traced within it has these."""
+        with contextlib.ExitStack() as stack:
+            if self.metadata:
+                stack.enter_context(set_xla_metadata(**self.metadata))
+            if self.compute_type:
+                stack.enter_context(jax_internals.computing_on(self.compute_type))
+            yield
 
 
 _NO_ANNOTATIONS = Annotations()

@@ -178,3 +178,16 @@ def test_derivatives_from_outside_keep_the_memory_of_arguments_and_results():
     _, tangent = jax.jvp(jaxshard.parallelize(lambda x: jax.device_put(sine(x), HOST)), (x,), (x,))
     assert gradient.sharding.memory_kind == tangent.sharding.memory_kind == "pinned_host"
     assert_same((gradient, tangent), (np.cos(X), X * np.cos(X)))
+
+
+def test_a_step_with_a_table_keeps_scopes_and_metadata(monkeypatch):
+    def step(table, ids):
+        with jax.named_scope("tower"), set_xla_metadata(tag="mine"):
+            return jnp.sin(table[ids])
+
+    programs, build = [], jaxshard.api.cache.compile_task
+    recording = lambda task, *rest: programs.append(task.program) or build(task, *rest)
+    monkeypatch.setattr(jaxshard.api.cache, "compile_task", recording)
+    assert_same(jaxshard.parallelize(step)(jaxshard.Table.from_array(X, 32), np.arange(16)), np.sin(X[:16]))
+    (sine,) = (op for op in programs[-1].ops if op.name == "sin")
+    assert "tower" in str(sine.source.scopes) and sine.source.annotations.metadata == {"tag": "mine"}

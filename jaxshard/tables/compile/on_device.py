@@ -127,14 +127,17 @@ def _pinned(roles: Roles, options: Options, mesh: Any) -> Options:
 
 
 def _at_its_line(op: Op) -> Op:
-    """Keeps the user's line when the operation is traced again."""
+    """Keeps the user's line, scopes and annotations when the operation is traced again."""
     source: Source | None = op.source
     while source is not None and not str(Source(source.traceback)):
         source = source.caller
     traceback, apply = source and source.traceback, op.apply
 
     def applied(*operands: Any, **params: Any) -> Any:
-        with source_info_util.user_context(traceback):
+        with (
+            source_info_util.user_context(traceback, name_stack=op.source.scopes),
+            op.source.annotations.applied(),
+        ):
             return apply(*operands, **params)
 
     regions = tuple(dataclasses.replace(r, ops=tuple(map(_at_its_line, r.ops))) for r in op.regions)
