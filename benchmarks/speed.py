@@ -54,8 +54,8 @@ def measure(name: str, mesh: Mesh) -> float:
     split = jaxshard.parallelize(work.step, donate_argnums=0)
     runs = contenders(work, mesh, split)
     first = {key: jax.tree.leaves(jax.tree.map(np.array, run())) for key, run in runs.items()}
-    for split, alone in zip(first["jaxshard"], first["one device"], strict=True):
-        if error := mismatch(split, alone, name, 1e-3):
+    for ours, alone in zip(first["jaxshard"], first["one device"], strict=True):
+        if error := mismatch(ours, alone, name, 1e-3):
             raise SystemExit(error)
     rounds = [
         {key: timed(run) for key, run in runs.items()} for _ in range(ROUNDS)
